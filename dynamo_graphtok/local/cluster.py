@@ -1,0 +1,234 @@
+"""Starts Dynamo's workers and frontends with file discovery, and needs no etcd or NATS."""
+
+import contextlib
+import dataclasses
+import http.client
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from .models import Model, Script
+from .processes import HOST, ClusterError, Process, free_ports
+
+NAMESPACE = "local"  # the namespace "dynamo" would discover every other one
+_HOST_VARIABLES = (
+    "DYN_HTTP_HOST",
+    "DYN_TCP_RPC_HOST",
+    "DYN_TCP_RESPONSE_STREAM_HOST",
+    "DYN_EVENT_PLANE_HOST",
+    "DYN_SYSTEM_HOST",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frontend:
+    process: Process
+    ports: list[int]  # one for each replica
+
+    @property
+    def urls(self) -> list[str]:
+        return [f"http://{HOST}:{port}" for port in self.ports]
+
+    @property
+    def url(self) -> str:
+        return self.urls[0]
+
+    def serves(self, names: Collection[str]) -> bool:
+        """Whether every replica lists all of these models."""
+        try:
+            return all(_listed_models(port).issuperset(names) for port in self.ports)
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+@dataclasses.dataclass(frozen=True)
+class ScriptedWorker:
+    process: Process
+    folder: Path
+
+    def play(self, script: Script, *, seed: int | None = None) -> None:
+        """Answer later requests with `script`: those that carry this `seed`, or else all the others."""
+        _write_script(self.folder, script, seed)
+
+    def requests(self) -> list[dict[str, Any]]:
+        """What the worker got, oldest first, with `token_ids` as a list, its `id`, and `packed`."""
+        return self._records("requests")
+
+    def cancellations(self) -> list[dict[str, Any]]:
+        """The `id`, `seed` and `tokens_sent` of each reply that was stopped before its end."""
+        return self._records("cancellations")
+
+    def forget(self) -> None:
+        """Empty both records."""
+        for path in self.folder.glob("*.jsonl"):
+            path.unlink()
+
+    def _records(self, kind: str) -> list[dict[str, Any]]:
+        path = self.folder / f"{kind}.jsonl"
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        return [json.loads(line) for line in lines[:-1]]  # the last is empty, or still being written
+
+
+class Cluster:
+    """Use in a `with` block: start workers and frontends, then call `wait_ready`.
+
+    Leaving the block kills every process and deletes `folder`, and so does the death of this process.
+    `env` goes to every child. Dynamo's variables are not inherited: they could name a real deployment.
+    """
+
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        self._extra_env = dict(env or {})
+        self.processes: list[Process] = []
+        self._frontends: list[Frontend] = []
+        self._workers: list[tuple[Process, list[str]]] = []
+        self._model_folders: dict[str, Path] = {}
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="graphtok-"))
+        # Abstract sockets, because a path under a deep TMPDIR would pass the limit of 107 bytes.
+        xsub, xpub = (f"ipc://@{self.folder.name}-{end}" for end in ("xsub", "xpub"))
+        self.env = {
+            **{name: value for name, value in os.environ.items() if not _is_dynamo_variable(name)},
+            **dict.fromkeys(_HOST_VARIABLES, HOST),
+            "DYN_DISCOVERY_BACKEND": "file",
+            "DYN_FILE_KV": str(self.folder / "discovery"),
+            "DYN_REQUEST_PLANE": "tcp",
+            "DYN_EVENT_PLANE": "zmq",
+            "DYN_NAMESPACE": NAMESPACE,
+            "DYN_SELF_HOST_METADATA": "0",
+            "DYN_ZMQ_BROKER_URL": f"xsub={xsub} , xpub={xpub}",
+            "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+            "PYTHONUNBUFFERED": "1",
+            **self._extra_env,
+        }
+        keeper = Path(__file__).with_name("keeper.py")  # run by path, which skips the package's imports
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", keeper, self.folder, xsub, xpub], stdin=subprocess.PIPE, process_group=0
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keeper.communicate()
+        for process in self.processes:
+            process.popen.kill()
+            process.popen.wait()
+
+    def model_folder(self, model: Model) -> Path:
+        if model.name not in self._model_folders:
+            folder = self.folder / "models" / str(len(self._model_folders))
+            model.write_folder(folder)
+            self._model_folders[model.name] = folder
+        return self._model_folders[model.name]
+
+    def start(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        *,
+        serves: Collection[str] = (),
+        env: Mapping[str, str] | None = None,
+        cpus: Collection[int] | None = None,
+    ) -> Process:
+        """Run Python with `arguments` in the cluster. `wait_ready` waits for the models that it `serves`."""
+        log_path = self.folder / f"{name}-{len(self.processes)}.log"
+        env = {**self.env, **(env or {})}
+        process = Process(arguments, log_path=log_path, env=env, group=self._keeper.pid, cpus=cpus)
+        self.processes.append(process)
+        if serves:
+            self._workers.append((process, list(serves)))
+        return process
+
+    def mocker(
+        self, model: Model, *, mode: str = "agg", flags: Sequence[str] = (), **options: Any
+    ) -> Process:
+        """Dynamo's simulated engine, with KV events. `mode` is "agg", "prefill" or "decode"."""
+        folder = self.model_folder(model)
+        component = f"{'prefill' if mode == 'prefill' else 'backend'}{folder.name}"
+        arguments = ["-m", "dynamo.mocker", "--model-path", str(folder), "--model-name", model.name]
+        arguments += ["--endpoint", f"dyn://{NAMESPACE}.{component}.generate", "--disaggregation-mode", mode]
+        # Given a size, the mocker does not import transformers to work one out.
+        arguments += ["--discovery-backend", "file", "--kv-bytes-per-token", "1024", *flags]
+        return self.start(f"mocker-{mode}", arguments, serves=[model.name], **options)
+
+    def scripted_worker(
+        self, *models: Model, script: Script | None = None, record: bool = False, **options: Any
+    ) -> ScriptedWorker:
+        """One process that serves all of `models`, and plays `script` until told otherwise."""
+        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=self.folder))
+        cards = [
+            {
+                "name": model.name,
+                "folder": str(self.model_folder(model)),
+                "endpoint": f"{NAMESPACE}.backend{self.model_folder(model).name}.generate",
+                "context_length": model.context_length,
+                "tool_call_parser": model.tool_call_parser,
+                "reasoning_parser": model.reasoning_parser,
+            }
+            for model in models
+        ]
+        (folder / "worker.json").write_text(json.dumps({"cards": cards, "record": record}))
+        _write_script(folder, script or Script(), None)
+        arguments = ["-m", "dynamo_graphtok.frontend.scripted_worker", str(folder)]
+        process = self.start("worker", arguments, serves=[model.name for model in models], **options)
+        return ScriptedWorker(process, folder)
+
+    def frontend(
+        self, *, stock: bool = False, replicas: int = 1, flags: Sequence[str] = (), **options: Any
+    ) -> Frontend:
+        """This project's frontend, or Dynamo's own. Only this project's has `replicas`."""
+        ports = free_ports(replicas)
+        arguments = ["-m", "dynamo.frontend" if stock else "dynamo_graphtok.frontend"]
+        arguments += ["--http-port", str(ports[0]), *flags]
+        if replicas > 1:
+            arguments += ["--graphtok-replicas", str(replicas)]
+        frontend = Frontend(self.start("stock" if stock else "frontend", arguments, **options), ports)
+        self._frontends.append(frontend)
+        return frontend
+
+    def wait_ready(self, timeout: float = 300) -> None:
+        """Wait until every worker has registered, and every frontend lists every model."""
+        served = [name for process, names in self._workers if not process.stopped for name in names]
+        frontends = [frontend for frontend in self._frontends if not frontend.process.stopped]
+        self.wait_until(
+            lambda: self._card_count() >= len(served) and all(f.serves(served) for f in frontends), timeout
+        )
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = 60) -> None:
+        """Poll `condition`. Fails at once if a process ends that was not asked to."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            for process in self.processes:
+                if not process.stopped and (status := process.popen.poll()) is not None:
+                    raise ClusterError(f"{process.name} ended with status {status}\n{process.log_tail()}")
+            if time.monotonic() > deadline:
+                raise ClusterError(f"still waiting after {timeout:g} s\n{self.log_tails()}")
+            time.sleep(0.05)
+
+    def log_tails(self) -> str:
+        return "\n".join(process.log_tail() for process in self.processes)
+
+    def _card_count(self) -> int:
+        return sum(1 for _ in (self.folder / "discovery/v1/mdc").glob("[!.]*"))
+
+
+def _is_dynamo_variable(name: str) -> bool:
+    return name.startswith(("DYN_", "NATS_", "ETCD_"))
+
+
+def _listed_models(port: int) -> set[str]:
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=5)) as connection:
+        connection.request("GET", "/v1/models")
+        response = connection.getresponse()
+        return {model["id"] for model in json.load(response)["data"]} if response.status == 200 else set()
+
+
+def _write_script(folder: Path, script: Script, seed: int | None) -> None:
+    staged = folder / f"staged-{seed}"
+    staged.write_text(json.dumps({**vars(script), "ids": [int(token) for token in script.ids]}))
+    staged.replace(folder / ("script.json" if seed is None else f"script-{seed}.json"))
