@@ -1,0 +1,1 @@
+"""Load tests, capacity searches and sizing reports."""
