@@ -83,7 +83,9 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
     )
     add("--precision", type=positive, default=0.05, help="gap left between a pass and a failure (0.05)")
     add("--start-rate", type=positive, metavar="R", help="the first trial's rate (default: from the probe)")
-    add("--max-rate", type=positive, metavar="R", help="never run a trial above this rate")
+    add("--max-rate", type=positive, metavar="R", help="the highest trial; skips the saturation probe")
+    add("--min-requests", type=count, default=400, metavar="N", help="slow trials last for this many (400)")
+    add("--server-pid", type=count, action="append", metavar="PID", help="measure the CPU behind --url")
     add("--max-trials", type=options.whole, default=10, metavar="N", help="per search; 0 only probes (10)")
     add("--probe", type=positive, default=10.0, metavar="S", help="length of the saturation probe (10)")
     add("--time-limit", type=positive, metavar="S", help="start no step that would end later than this")
@@ -100,6 +102,7 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
     )
     add("--token-ms", type=non_negative, default=5.0, help="the workers' time per output token (5)")
     add("--frontend-cores", type=count, metavar="N", help="default: half; with --url, the server's cores")
+    add("--generator-cores", type=count, metavar="N", help="default: an eighth; workers get the rest")
     add("--workers", type=count, metavar="N", help="worker processes (default: one for each of their cores)")
     add("--replicas", type=count, metavar="N", help="GraphTok processes (default: one a frontend core)")
     add(

@@ -1,0 +1,145 @@
+"""The frontends that `capacity` compares, each started on the same cores with the same workers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..local import Cluster, Model, Script, ScriptedWorker
+from .corpus import load_tokenizer
+from .errors import SizingError
+
+_CACHE_MIB_PER_CORE = 1024  # what GraphTok's frontend has by default
+# glibc otherwise returns each request's large buffers to the kernel, and faults them in again.
+_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_SENTENCE = "The test fails because the parser drops the last line, so I will read that function first. "
+
+
+@dataclass(frozen=True)
+class Cores:
+    frontend: list[int]
+    workers: list[int]
+    generator: list[int]
+
+    @classmethod
+    def split(cls, cpus: list[int], frontend: int | None, generator: int | None) -> "Cores":
+        """Half for the frontend, an eighth for Locust, the rest for workers. The last two may share."""
+        frontend = frontend or max(1, len(cpus) // 2)
+        if frontend > max(1, len(cpus) - 1):
+            raise SizingError(f"--frontend-cores must leave one of the {len(cpus)} cores for the workers")
+        rest = cpus[frontend:] or cpus
+        generator = generator or max(1, len(cpus) // 8)
+        if len(rest) <= generator:
+            return cls(cpus[:frontend], rest, rest)
+        return cls(cpus[:frontend], rest[:-generator], rest[-generator:])
+
+
+@dataclass(frozen=True)
+class StockSettings:
+    processes: int
+    cache_mib: int = 0  # for each process
+    keep_heap: bool = True
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], cores: int) -> "StockSettings":
+        settings = {**dataclasses.asdict(cls.first(cores)), **given}
+        kinds = {name: type(value) for name, value in settings.items()}
+        if kinds != {"processes": int, "cache_mib": int, "keep_heap": bool}:
+            raise SizingError("--stock-settings takes whole processes and cache_mib, and a boolean keep_heap")
+        if not 1 <= settings["processes"] <= cores or settings["cache_mib"] < 0:
+            raise SizingError(f"--stock-settings needs 1 to {cores} processes, and a cache_mib of 0 or more")
+        return cls(**settings)
+
+    @classmethod
+    def first(cls, cores: int) -> "StockSettings":
+        return cls(processes=max(1, cores // 2))
+
+    def variations(self, cores: int) -> list["StockSettings"]:
+        """These settings with one of them changed, in the order in which tuning tries them."""
+        cache = _CACHE_MIB_PER_CORE * cores // self.processes
+        return [
+            dataclasses.replace(self, cache_mib=cache),
+            *(StockSettings(n, self.cache_mib * self.processes // n, self.keep_heap) for n in (cores, 1)),
+            dataclasses.replace(self, keep_heap=False),
+        ]
+
+    @property
+    def env(self) -> dict[str, str]:
+        cache = {"DYN_TOKENIZER_CACHE_BYTES": str(self.cache_mib << 20)}
+        return (cache if self.cache_mib else {"DYN_TOKENIZER_CACHE": "0"}) | (
+            _KEEP_HEAP if self.keep_heap else {}
+        )
+
+
+@dataclass
+class Server:
+    """What is under test. One given by its URLs has no cluster."""
+
+    urls: list[str]
+    roles: dict[str, list[int]] = field(default_factory=dict)
+    cluster: Cluster | None = None
+    workers: list[ScriptedWorker] = field(default_factory=list)
+
+    def wait_ready(self) -> None:
+        if self.cluster:
+            self.cluster.wait_ready(timeout=180)
+
+    def check(self) -> None:
+        """Raises if a process has died."""
+        for process in self.cluster.processes if self.cluster else []:
+            if (status := process.popen.poll()) is not None:
+                raise SizingError(f"{process.name} ended with status {status}\n{process.log_tail()}")
+
+    def play(self, tokenizer: str, tokens: int, stream_interval: int, token_seconds: float) -> None:
+        sentence = load_tokenizer(tokenizer).encode(_SENTENCE, add_special_tokens=False).ids
+        ids = (sentence * (tokens // len(sentence) + 1))[:tokens]
+        for worker in self.workers:
+            worker.play(Script(ids, stream_interval, chunk_delay=stream_interval * token_seconds))
+
+
+@contextlib.contextmanager
+def local(
+    frontend: str, settings: Mapping[str, Any], model: Model, cores: Cores, workers: int
+) -> Iterator[Server]:
+    """Starts the processes, and leaves waiting for them to the caller, who has work to do meanwhile."""
+    # Stock with its defaults sends ids as a list. Every other frontend packs them.
+    with Cluster(env={} if frontend == "stock" else {"DYN_TOKEN_IDS_AS_BYTES": "1"}) as cluster:
+        flags = ["--router-mode", "kv"]
+        if frontend == "stock":
+            started = [cluster.frontend(stock=True, flags=flags, cpus=cores.frontend)]
+        elif frontend == "stock-fastokens":
+            stock = StockSettings(**settings)
+            flags += ["--tokenizer", "fastokens", "--no-tokenizer-fallback"]
+            # Each has cores of its own, as in a pod, and so sizes its thread pools to them.
+            started = [
+                cluster.frontend(stock=True, flags=flags, env=stock.env, cpus=cpus)
+                for cpus in _shares(cores.frontend, stock.processes)
+            ]
+        else:
+            flags += [
+                "--graphtok-device",
+                "cuda" if frontend == "graphtok-gpu" else "cpu",
+                *settings["flags"],
+            ]
+            started = [cluster.frontend(replicas=settings["processes"], flags=flags, cpus=cores.frontend)]
+        # One core each keeps a worker's runtime to one thread, which costs the least.
+        shares = _shares(cores.workers, workers)
+        scripted = [cluster.scripted_worker(model, cpus=cpus) for cpus in shares]
+        yield Server(
+            [f"{url}/v1/chat/completions" for each in started for url in each.urls],
+            {
+                "frontend": [each.process.pid for each in started],
+                "workers": [worker.process.pid for worker in scripted],
+            },
+            cluster,
+            scripted,
+        )
+
+
+def _shares(cpus: Sequence[int], count: int) -> list[Sequence[int]]:
+    """Equal runs of `cpus`, or all of them for everyone if they do not divide."""
+    if len(cpus) % count:
+        return [cpus] * count
+    size = len(cpus) // count
+    return [cpus[index * size : (index + 1) * size] for index in range(count)]

@@ -1,0 +1,87 @@
+"""Open-loop agent traffic for an OpenAI-compatible server.
+
+    locust -f locustfile.py --host http://127.0.0.1:8000 --model NAME --rate 5
+
+Each user is a stream of `--rate` requests a second that never waits for a reply. The times in
+Locust's statistics run from the scheduled send to the first token. `graphtok load` and
+`graphtok capacity` run this file too, and then steer its one user over a socket.
+"""
+
+import argparse
+import functools
+import itertools
+import logging
+import random
+import socket
+import time
+from typing import Any
+
+from locust import User, events, task
+from locust.env import Environment
+from locust.exception import StopUser
+
+from dynamo_graphtok.sizing import arrivals, options, workload
+from dynamo_graphtok.sizing.errors import SizingError
+from dynamo_graphtok.sizing.samples import Sample
+from dynamo_graphtok.sizing.sender import Sender, obey
+
+LAP_SECONDS = 600  # a user's arrivals are drawn for this long at a time
+
+
+@events.init_command_line_parser.add_listener
+def add_flags(parser: Any) -> None:
+    def add(flag: str, **settings: Any) -> None:
+        # The web page would show the headers, and let a visitor name files of this machine.
+        shown = flag in ("--rate", "--context-tokens", "--model")
+        parser.add_argument(flag, include_in_web_ui=shown, **settings)
+
+    add("--rate", type=options.positive, default=1.0, help="requests a second for each user")
+    add("--context-tokens", default="121k", help="a length, or tracelab")
+    options.add_traffic(add)
+    parser.set_defaults(model="")
+    add("--control-fd", type=int, help=argparse.SUPPRESS)
+
+
+def report(environment: Environment, sample: Sample) -> None:
+    environment.events.request.fire(
+        request_type="TTFT",
+        name=sample.kind,
+        response_time=1000 * (sample.total_s if sample.ttft_s is None else sample.ttft_s),
+        response_length=sample.request_bytes,
+        exception=RuntimeError(sample.error) if sample.error else None,
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def shared_sender(environment: Environment, host: str, model: str, context: str, rate: float) -> Sender:
+    """One set of conversations for all users of this process, renewed when the web form changes."""
+    flags: Any = environment.parsed_options
+    traffic = workload.from_flags(flags, options.context(context), rate)
+    urls = [options.url(url) for url in host.split(",")]
+    # Locust's workers share their flags, and must not send each other's conversations.
+    stream = workload.open_stream(traffic, workload.prepare(traffic), len(urls), random.getrandbits(64))
+    return Sender(stream, urls, flags.header, flags.timeout, functools.partial(report, environment))
+
+
+class Agents(User):
+    @task
+    def send(self) -> None:
+        flags = self.environment.parsed_options
+        if flags.control_fd is not None:
+            try:
+                obey(socket.socket(fileno=flags.control_fd), functools.partial(report, self.environment))
+            finally:
+                self.environment.runner.quit()
+            raise StopUser
+        try:
+            rate = options.positive(str(flags.rate))
+            pattern = arrivals.pattern(flags.arrivals, flags.trace_start)
+            sender = shared_sender(self.environment, self.host or "", flags.model, flags.context_tokens, rate)
+        except (SizingError, OSError, argparse.ArgumentTypeError) as error:
+            logging.error("%s", error)
+            self.environment.process_exit_code = 2
+            if flags.headless:
+                self.environment.runner.quit()
+            raise StopUser from None
+        for start in itertools.count(time.monotonic(), LAP_SECONDS):
+            sender.follow(start, arrivals.due_times(pattern, rate, LAP_SECONDS, random.getrandbits(32)))
