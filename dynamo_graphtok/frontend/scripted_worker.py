@@ -15,6 +15,7 @@ from typing import Any
 import orjson
 import uvloop
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.llm.exceptions import HttpError
 from dynamo.runtime import DistributedRuntime
 
 from ..local.models import Script
@@ -54,7 +55,11 @@ class Player:
             if self._recording and not finished:
                 self._record("cancellations", {"id": context.id(), "seed": seed, "tokens_sent": sent})
         if script.error is not None:
-            raise RuntimeError(script.error)
+            raise (
+                HttpError(script.error_status, script.error)
+                if script.error_status
+                else RuntimeError(script.error)
+            )
 
     def _script(self, seed: int | None) -> Script:
         path = self._folder / f"script-{seed}.json"

@@ -81,6 +81,7 @@ class Script:
     finish_reason: Any = "stop"  # on the last chunk, in Dynamo's wire form; None sends none
     cached_tokens: int | None = None  # reported in the last chunk's usage
     error: str | None = None  # raised after the ids, in place of finishing
+    error_status: int | None = None  # makes that error an HTTP one, as an engine refuses a request
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,0 +1,68 @@
+"""A reply's text up to its first stop string or stop id, by the rules of Dynamo's own decoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .markers import Markers
+from .vocabulary import Detokenizer
+
+
+class StoppingDecoder:
+    def __init__(self, detokenizer: Detokenizer, routed_request: dict[str, Any]) -> None:
+        conditions = routed_request["stop_conditions"]
+        self._detokenizer = detokenizer
+        self._min_tokens = conditions.get("min_tokens") or 0
+        self._user_ids = conditions.get("stop_token_ids") or ()
+        self._visible_ids = conditions.get("stop_token_ids_visible") or ()
+        self._stop_ids = {
+            *self._user_ids,
+            *self._visible_ids,
+            *(conditions.get("stop_token_ids_hidden") or ()),
+        }
+        strings = [string for string in conditions.get("stop") or () if string]
+        self._strings = Markers(*strings) if strings else None
+        self._keeps_string = routed_request["sampling_options"].get("include_stop_str_in_output")
+        self._held = ""
+        self.token_count = 0
+        self.stopped = False
+        self.stop_reason: str | int | None = None  # set only for a stop that the request asked for
+
+    def may_stop(self, ids: Sequence[int]) -> bool:
+        return self._strings is not None or not self._stop_ids.isdisjoint(ids)
+
+    def feed(self, ids: Sequence[int]) -> str:
+        """The text of ids for which `may_stop` is false."""
+        self.token_count += len(ids)
+        return self._detokenizer.feed(ids)
+
+    def step(self, token: int) -> str:
+        """The text that one more token releases. Call it no more once `stopped` is set."""
+        if self.token_count < self._min_tokens:
+            return self.feed([token])
+        if token not in self._stop_ids:
+            return self._before_stop_string(self.feed([token]))
+        self.token_count += 1
+        visible = token in self._visible_ids
+        text = self._before_stop_string(self._detokenizer.feed([token])) if visible else ""
+        text += self.finish()
+        if not self.stopped:
+            self.stopped = True
+            self.stop_reason = token if visible or token in self._user_ids else None
+        return text
+
+    def finish(self) -> str:
+        """Whatever was held back, now that no token will follow."""
+        if self.stopped:
+            return ""
+        text = self._before_stop_string(self._detokenizer.finish())
+        held, self._held = self._held, ""
+        return text + held
+
+    def _before_stop_string(self, text: str) -> str:
+        if self._strings is None:
+            return text
+        before, string, self._held = self._strings.split(self._held + text)
+        if not string:
+            return before
+        self.stopped, self.stop_reason, self._held = True, string, ""
+        return before + string if self._keeps_string else before
