@@ -115,8 +115,9 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
     add(
         "--stock-settings",
         type=options.json_object,
+        default={},
         metavar="JSON",
-        help='skip the tuning of stock-fastokens: {"processes": 2, "cache_mib": 0, "keep_heap": true}',
+        help='what not to tune: {"processes": 2, "cache_mib_per_core": 0, "keep_heap": true}',
     )
 
 

@@ -8,9 +8,10 @@ from . import arrivals, results, workload
 from .commands import FRONTENDS
 from .errors import SizingError
 from .figures import TRACELAB
-from .servers import Cores, StockSettings
+from .servers import Cores
 from .traffic import Traffic
-from .usage import Gpu
+from .tuning import first_settings
+from .usage import read_gpu
 
 # More ids than stock Dynamo's default cache of 64 MiB holds, even with a process on every core.
 _LIVE_TOKENS_PER_CORE = 20_000_000
@@ -35,9 +36,10 @@ class Scenario:
 
 
 class Plan:
-    def __init__(self, flags: argparse.Namespace, gpu: Gpu | None) -> None:
+    def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
         self.pattern = arrivals.pattern(flags.arrivals, flags.trace_start)
+        self.idle_gpu = gpu = None if flags.url else read_gpu()
         self.environment = results.environment(gpu)
         self.lowest_rate = flags.min_requests / (_LONGEST_TRIAL * flags.duration)
         self.cores: Cores | None = None
@@ -61,22 +63,13 @@ class Plan:
             self.workers = flags.workers or len(self.cores.workers)
             self.locust_processes = flags.processes or len(self.cores.generator)
             live_tokens, intervals = _LIVE_TOKENS_PER_CORE * self.frontend_cores, flags.stream_interval
-        self.stock_settings = None
-        if flags.stock_settings is not None:
-            self.stock_settings = StockSettings.parse(flags.stock_settings, self.frontend_cores)
+        first_settings(self.frontend_cores or 1, flags.stock_settings)  # refuses bad ones now
         contexts = list(dict.fromkeys(flags.context_tokens[: 1 if flags.requests else None]))
         first, *others = (
             workload.from_flags(flags, context, flags.max_rate, live_tokens) for context in contexts
         )
         self.scenarios = [Scenario(first, interval) for interval in dict.fromkeys(intervals)]
         self.scenarios += [Scenario(traffic, intervals[0]) for traffic in others]
-
-    @property
-    def tuning_scenario(self) -> Scenario:
-        """The middle context."""
-        usual = [each for each in self.scenarios if each.stream_interval == self.scenarios[0].stream_interval]
-        usual.sort(key=lambda each: workload.typical_tokens(each.traffic.context_tokens))
-        return usual[(len(usual) - 1) // 2]
 
     def method(self, scenario: Scenario) -> dict[str, Any]:
         """All that must stay the same for a search to be resumed."""

@@ -37,8 +37,10 @@ def next_rate(
     return None if any(trial["rate"] == rate for trial in trials) else rate
 
 
-def mixed_rate(cold_rate: float, next_turn_rate: float, cold_share: float) -> float:
-    """The saturated rate of traffic with this share of cold steps."""
-    if not (cold_rate and next_turn_rate):
-        return next_turn_rate
-    return 1 / (cold_share / min(cold_rate, next_turn_rate) + (1 - cold_share) / next_turn_rate)
+def saturated_rate(run: Mapping[str, Any]) -> float:
+    """What the run's traffic would saturate at, from its warm-up (all cold) and its probe (none cold)."""
+    cold, next_turns = run["warm_up"]["rate"], run["saturation"]["rate"]
+    if not 0 < cold < next_turns:
+        return next_turns
+    cold_share = run["method"]["traffic"]["cold_share"]
+    return 1 / (cold_share / cold + (1 - cold_share) / next_turns)

@@ -1,7 +1,6 @@
 """The frontends that `capacity` compares, each started on the same cores with the same workers."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 from ..local import Cluster, Model, Script, ScriptedWorker
 from .corpus import load_tokenizer
 from .errors import SizingError
+from .tuning import StockSettings
 
-_CACHE_MIB_PER_CORE = 1024  # what GraphTok's frontend has by default
-# glibc otherwise returns each request's large buffers to the kernel, and faults them in again.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _SENTENCE = "The test fails because the parser drops the last line, so I will read that function first. "
 
 
@@ -33,43 +30,6 @@ class Cores:
         if len(rest) <= generator:
             return cls(cpus[:frontend], rest, rest)
         return cls(cpus[:frontend], rest[:-generator], rest[-generator:])
-
-
-@dataclass(frozen=True)
-class StockSettings:
-    processes: int
-    cache_mib: int = 0  # for each process
-    keep_heap: bool = True
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any], cores: int) -> "StockSettings":
-        settings = {**dataclasses.asdict(cls.first(cores)), **given}
-        kinds = {name: type(value) for name, value in settings.items()}
-        if kinds != {"processes": int, "cache_mib": int, "keep_heap": bool}:
-            raise SizingError("--stock-settings takes whole processes and cache_mib, and a boolean keep_heap")
-        if not 1 <= settings["processes"] <= cores or settings["cache_mib"] < 0:
-            raise SizingError(f"--stock-settings needs 1 to {cores} processes, and a cache_mib of 0 or more")
-        return cls(**settings)
-
-    @classmethod
-    def first(cls, cores: int) -> "StockSettings":
-        return cls(processes=max(1, cores // 2))
-
-    def variations(self, cores: int) -> list["StockSettings"]:
-        """These settings with one of them changed, in the order in which tuning tries them."""
-        cache = _CACHE_MIB_PER_CORE * cores // self.processes
-        return [
-            dataclasses.replace(self, cache_mib=cache),
-            *(StockSettings(n, self.cache_mib * self.processes // n, self.keep_heap) for n in (cores, 1)),
-            dataclasses.replace(self, keep_heap=False),
-        ]
-
-    @property
-    def env(self) -> dict[str, str]:
-        cache = {"DYN_TOKENIZER_CACHE_BYTES": str(self.cache_mib << 20)}
-        return (cache if self.cache_mib else {"DYN_TOKENIZER_CACHE": "0"}) | (
-            _KEEP_HEAP if self.keep_heap else {}
-        )
 
 
 @dataclass
@@ -113,7 +73,7 @@ def local(
             flags += ["--tokenizer", "fastokens", "--no-tokenizer-fallback"]
             # Each has cores of its own, as in a pod, and so sizes its thread pools to them.
             started = [
-                cluster.frontend(stock=True, flags=flags, env=stock.env, cpus=cpus)
+                cluster.frontend(stock=True, flags=flags, env=stock.env(len(cores.frontend)), cpus=cpus)
                 for cpus in _shares(cores.frontend, stock.processes)
             ]
         else:

@@ -1,0 +1,105 @@
+"""Charts as inline SVG and CSS, so that the page needs no script and no network."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+
+from ..commands import FRONTENDS
+from ..samples import PASS
+from .document import Figures
+from .findings import Finding, Scenario
+from .formats import number, seconds
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 280, 54, 14, 12, 42
+
+
+def _series(finding: Finding, scenarios: Sequence[Scenario]) -> str:
+    """The CSS class that gives a frontend its colour in every chart."""
+    order = dict.fromkeys(
+        [*FRONTENDS, *(each.frontend for scenario in scenarios for each in scenario.findings)]
+    )
+    return f"c{list(order).index(finding.frontend) % 7}"
+
+
+def _panels(panels: list[tuple[str, str]], before: str = "") -> Figures:
+    figures = "".join(
+        f"<figure><figcaption>{escape(name)}</figcaption>{body}</figure>" for name, body in panels
+    )
+    return Figures(f'{before}<div class="panels">{figures}</div>')
+
+
+def gpus_fed(scenarios: Sequence[Scenario], rate_per_gpu: float) -> Figures:
+    panels = []
+    for scenario in scenarios:
+        longest = max(finding.rate or 0 for finding in scenario.findings) or 1
+        rows = []
+        for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
+            value = "no rate passed" if finding.failed else "no trial"
+            if finding.rate:
+                least = "≥ " if finding.is_lower_bound else ""
+                value = (
+                    f"<b>{least}{number(finding.rate / rate_per_gpu)} GPUs</b> · {number(finding.rate)} req/s"
+                )
+            rows.append(
+                f'<div class="bar {_series(finding, scenarios)}"><span>{escape(finding.name)}</span>'
+                f'<span>{value}</span><i style="--length:{(finding.rate or 0) / longest:.1%}"></i></div>'
+            )
+        panels.append((scenario.name, "".join(rows)))
+    return _panels(panels)
+
+
+def p99_against_load(scenarios: Sequence[Scenario]) -> Figures:
+    named = {f.name: _series(f, scenarios) for scenario in scenarios for f in scenario.findings}
+    keys = "".join(f'<span class="{series}"><i></i>{escape(name)}</span>' for name, series in named.items())
+    tried = [
+        scenario for scenario in scenarios if any(finding.run["trials"] for finding in scenario.findings)
+    ]
+    legend = f'<div class="legend">{keys}<span>● passed</span><span>○ failed</span></div>'
+    return _panels([(scenario.name, _p99_chart(scenario, scenarios)) for scenario in tried], legend)
+
+
+def _p99_chart(scenario: Scenario, scenarios: Sequence[Scenario]) -> str:
+    trials = [trial for finding in scenario.findings for trial in finding.run["trials"]]
+    waits = [scenario.target, *(max(trial["ttft_p99_s"], 1e-3) for trial in trials)]
+    low, high = math.floor(math.log10(min(waits) / 1.2)), math.ceil(math.log10(max(waits) * 1.2))
+    fastest = max(trial["rate"] for trial in trials) * 1.04
+    decade = 10 ** math.floor(math.log10(fastest / 6))
+    step = next(decade * size for size in (1, 2, 5, 10) if decade * size * 6 >= fastest)
+    ticks = math.ceil(fastest / step)
+    right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
+
+    def x(rate: float) -> str:
+        return f"{_LEFT + (right - _LEFT) * rate / (ticks * step):.1f}"
+
+    def y(wait: float) -> str:
+        place = (math.log10(max(wait, 1e-3)) - low) / (high - low)
+        return f"{bottom - (bottom - _TOP) * min(max(place, 0), 1):.1f}"
+
+    marks = []
+    for wait in (10.0**power for power in range(low, high + 1)):
+        marks.append(f'<path class="grid" d="M{_LEFT} {y(wait)}H{right}"/>')
+        marks.append(f'<text x="{_LEFT - 6}" y="{y(wait)}" dy="4" text-anchor="end">{seconds(wait)}</text>')
+    for rate in (step * tick for tick in range(ticks + 1)):
+        marks.append(f'<path class="grid" d="M{x(rate)} {_TOP}V{bottom}"/>')
+        marks.append(f'<text x="{x(rate)}" y="{bottom + 16}" text-anchor="middle">{number(rate)}</text>')
+    marks.append(
+        f'<text x="{x(ticks * step / 2)}" y="{_HEIGHT - 6}" text-anchor="middle">requests a second</text>'
+    )
+    marks.append(f'<path class="target" d="M{_LEFT} {y(scenario.target)}H{right}"/>')
+    marks.append(f'<text x="{_LEFT + 5}" y="{y(scenario.target)}" dy="-5">target</text>')
+    for finding in scenario.findings:
+        own = sorted(finding.run["trials"], key=lambda trial: trial["rate"])
+        points = " ".join(f"{x(trial['rate'])},{y(trial['ttft_p99_s'])}" for trial in own)
+        marks.append(f'<g class="{_series(finding, scenarios)}"><polyline points="{points}"/>')
+        for trial in own:
+            least, most = trial["ttft_p99_interval_s"]
+            at, p99 = x(trial["rate"]), trial["ttft_p99_s"]
+            label = f"{finding.name}: {number(trial['rate'])} req/s, P99 {seconds(p99)}, {trial['verdict']}"
+            marks.append(
+                f'<path class="interval" d="M{at} {y(least)}V{y(most or trial["ttft_max_s"])}"/>'
+                f'<circle class="{"" if trial["verdict"] == PASS else "failed"}" cx="{at}" cy="{y(p99)}" r="4">'
+                f"<title>{escape(label)}</title></circle>"
+            )
+        marks.append("</g>")
+    label = escape(f"P99 time to first token against load, {scenario.name}")
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(marks)}</svg>'

@@ -1,0 +1,177 @@
+"""What each stored run says about its frontend. Every figure here is measured."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import results, search
+from ..commands import FRONTENDS
+from ..errors import SizingError
+from ..results import Record
+from ..samples import INVALID, allowed_misses
+from ..wording import frontend_name, scenario_name
+
+RIVAL = "stock-fastokens"
+FRONTEND_CPU, WORKERS, GENERATOR = "frontend CPU", "the workers", "the load generator"
+_FULL = 0.8  # of a group's cores, over a trial that has lulls
+
+
+class Finding:
+    def __init__(self, run: Record) -> None:
+        self.run, self.method = run, run["method"]
+        self.frontend: str = run["frontend"]
+        self.name = frontend_name(self.frontend)
+        self.passed, self.failed = search.bracket(run["trials"])
+        self.rate: float | None = self.passed["rate"] if self.passed else None
+        self.cores: int | None = self.method.get("frontend_cores")
+        self.processes: int = run["settings"]["processes"]
+        usage = self.passed["usage"] if self.passed else {}
+        self.memory_gib = usage["frontend"]["memory_mib"] / 1024 if "frontend" in usage else None
+        self.gpu: Record | None = usage.get("gpu")
+        self.binds = self._binds()
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.frontend == "graphtok-gpu"
+
+    @property
+    def gpu_share(self) -> float:
+        """Of one GPU, by time or by memory, whichever is more. Unmeasured, it counts as a whole one."""
+        if not self.gpu:
+            return float(self.uses_gpu)
+        return max(self.gpu["busy"], self.gpu["memory_mib"] / self.gpu["total_mib"])
+
+    @property
+    def is_lower_bound(self) -> bool:
+        return not self.failed or self.binds in (WORKERS, GENERATOR)
+
+    def cpu_ms(self, step: str, role: str = "frontend") -> float | None:
+        """Per request, in the run's `saturation` (next turns) or `warm_up` (cold steps)."""
+        use = (self.run[step] or {}).get("usage", {}).get(role)
+        return use["cpu_ms_per_request"] if use else None
+
+    def busy(self, role: str) -> float | None:
+        """The share of the role's cores in use at the lowest failure, or else at the highest pass."""
+        usage = (self.failed or self.passed or {}).get("usage", {})
+        cores = self.method.get("worker_cores" if role == "workers" else f"{role}_cores")
+        if role not in usage or not cores:
+            return None
+        if role != "frontend" and self.method["workers_share_generator_cores"]:
+            return (usage["workers"]["cores_busy"] + usage["generator"]["cores_busy"]) / cores
+        return usage[role]["cores_busy"] / cores
+
+    def _binds(self) -> str:
+        if not self.failed:
+            return "not reached"
+        if self.failed["verdict"] == INVALID:
+            return GENERATOR
+        loads = {
+            FRONTEND_CPU: self.busy("frontend"),
+            WORKERS: self.busy("workers"),
+            GENERATOR: self.busy("generator"),
+            "the GPU": self.failed["usage"].get("gpu", {}).get("busy"),
+        }
+        fullest = max(loads, key=lambda part: loads[part] or 0)
+        if (loads[fullest] or 0) >= _FULL:
+            return fullest
+        if self.failed["errors"] > allowed_misses(self.failed["requests"]):
+            return "failed requests"
+        return "the server" if loads[FRONTEND_CPU] is None else "slow requests, with cores to spare"
+
+    def record(self, rate_per_gpu: float) -> Record:
+        return {
+            "frontend": self.frontend,
+            "highest_pass_rps": self.rate,
+            "lowest_failure_rps": self.failed["rate"] if self.failed else None,
+            "is_lower_bound": self.is_lower_bound,
+            "gpus_fed": self.rate and self.rate / rate_per_gpu,
+            "cpu_ms_per_next_turn": self.cpu_ms("saturation"),
+            "cpu_ms_per_cold_step": self.cpu_ms("warm_up"),
+            "memory_gib": self.memory_gib,
+            "gpu_share": self.gpu_share,
+            "binds": self.binds,
+            "run": self.run,
+        }
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    context: int | str
+    stream_interval: int | None
+    findings: list[Finding]
+
+    @property
+    def target(self) -> float:
+        return self.findings[0].method["target_p99_s"]
+
+    @property
+    def fastest(self) -> Finding | None:
+        holding = [finding for finding in self.findings if finding.rate]
+        per_core = all(finding.cores for finding in holding)
+        return max(
+            holding, key=lambda f: (f.rate or 0) / (f.cores if per_core and f.cores else 1), default=None
+        )
+
+    def find(self, frontend: str) -> Finding | None:
+        return next((finding for finding in self.findings if finding.frontend == frontend), None)
+
+    def lead(self, finding: Finding) -> float | None:
+        """The rate per core over that of stock with fastokens."""
+        rival = self.find(RIVAL)
+        if not (rival and rival.rate and rival.cores and finding.rate and finding.cores):
+            return None
+        return finding.rate / finding.cores / (rival.rate / rival.cores)
+
+
+def collect(paths: Sequence[Path]) -> list[Scenario]:
+    """Trials of `load` against one server add up. Of two searches of one thing, the later counts."""
+    found: dict[tuple[str, str], Finding] = {}
+    for path in paths:
+        stored = results.read(path)
+        try:
+            for run in stored["runs"] if stored["kind"] == "capacity" else [_as_run(stored)]:
+                key = (scenario_name(run), run["frontend"])
+                if key in found and stored["kind"] == "load":
+                    run["trials"] += found[key].run["trials"]
+                elif key in found:
+                    print(f"{path} replaces earlier results of {key[1]}, {key[0]}", file=sys.stderr)
+                if key in found and found[key].method["target_p99_s"] != run["method"]["target_p99_s"]:
+                    raise SizingError(f"{path} has another P99 target than the results before it")
+                found[key] = Finding(run)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise SizingError(f"{path} is damaged: {error!r}") from None
+    if not found:
+        raise SizingError("the results hold no run yet")
+    if len(targets := {finding.method["target_p99_s"] for finding in found.values()}) > 1:
+        raise SizingError(f"the results have different P99 targets, {sorted(targets)}: report them apart")
+    scenarios: dict[str, Scenario] = {}
+    for (name, _), finding in found.items():
+        run = finding.run
+        scenarios.setdefault(
+            name, Scenario(name, run["context"], run["stream_interval"], [])
+        ).findings.append(finding)
+    order = {frontend: place for place, frontend in enumerate(FRONTENDS)}
+    for scenario in scenarios.values():
+        scenario.findings.sort(key=lambda finding: order.get(finding.frontend, len(order)))
+    return sorted(
+        scenarios.values(),
+        key=lambda each: (-(each.stream_interval or 0), each.context if isinstance(each.context, int) else 0),
+    )
+
+
+def _as_run(load: Record) -> Record:
+    traffic = load["traffic"]
+    method = {key: load[key] for key in ("target_p99_s", "duration_s", "arrivals", "traffic", "urls")}
+    return {
+        "frontend": load["name"] or "server",
+        "context": traffic["requests"] or traffic["context_tokens"],
+        "stream_interval": None,
+        "settings": {"processes": len(load["urls"])},
+        "method": method,
+        "environment": load["environment"],
+        "warm_up": load["warm_up"],
+        "saturation": None,
+        "trials": [load],
+    }
