@@ -1,0 +1,124 @@
+"""Cached texts with their ids: found by content, bounded in bytes, least recently used out first."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..text import Ids
+
+ENTRY_OVERHEAD_BYTES = 1024  # the objects and index slots around one text
+_ENDING_BYTES = 256  # long enough to reach past the markup that ends every prompt
+_NO_IDS = np.empty(0, np.uint32)
+_text_of = operator.attrgetter("text")
+
+
+def _allocated(ids: Ids) -> int:
+    """The bytes that a view keeps alive."""
+    return ids.base.nbytes if isinstance(ids.base, np.ndarray) else ids.nbytes
+
+
+class Entry:
+    """A text and its ids, never changed. They are in two arrays, so that turns share the long first one."""
+
+    __slots__ = ("_head", "_tail", "namespace", "size", "text", "tokens")
+
+    def __init__(self, namespace: str, text: bytes, parts: list[Ids]) -> None:
+        """Keeps `parts[0]` itself if it is nearly all of the ids and of its own memory. Copies the rest."""
+        self.namespace = namespace
+        self.text = text
+        self.tokens = sum(map(len, parts))
+        first = parts[0]
+        if first.nbytes * 8 >= max(self.tokens * first.itemsize, _allocated(first)) * 7:
+            self._head, self._tail = first, np.concatenate([_NO_IDS, *parts[1:]])
+        else:
+            self._head, self._tail = np.concatenate(parts), _NO_IDS
+        self.size = (
+            len(text) + len(namespace) + _allocated(self._head) + self._tail.nbytes + ENTRY_OVERHEAD_BYTES
+        )
+
+    def ids(self, start: int, end: int) -> list[Ids]:
+        """Views of the ids from `start` to `end`."""
+        split = len(self._head)
+        if end <= split:
+            return [self._head[start:end]]
+        return [self._head[start:], self._tail[max(start - split, 0) : end - split]]
+
+
+@dataclass
+class _Index:
+    """One namespace. In sorted order, the longest common prefix of a text is with a neighbour."""
+
+    by_text: list[Entry] = field(default_factory=list)
+    by_ending: dict[bytes, Entry] = field(default_factory=dict)
+
+
+class Store:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self.evictions = 0
+        self._lock = threading.Lock()
+        self._indexes: dict[str, _Index] = {}
+        self._by_use: OrderedDict[Entry, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._by_use)
+
+    def candidates(self, namespace: str, text: bytes) -> list[Entry]:
+        """The entries that may start most like `text`, and the latest one that ends like it."""
+        with self._lock:
+            index = self._indexes.get(namespace)
+            if index is None:
+                return []
+            place = bisect.bisect_left(index.by_text, text, key=_text_of)
+            found = index.by_text[max(place - 1, 0) : place + 1]
+            same_ending = index.by_ending.get(text[-_ENDING_BYTES:])
+        return found if same_ending is None or same_ending in found else [*found, same_ending]
+
+    def touch(self, entry: Entry) -> None:
+        with self._lock:
+            if entry in self._by_use:
+                self._by_use.move_to_end(entry)
+
+    def add(self, entry: Entry, replaces: Entry | None = None) -> None:
+        with self._lock:
+            if entry.size > self.capacity:
+                return
+            if replaces is not None and replaces in self._by_use:
+                self._remove(replaces)
+            index = self._indexes.setdefault(entry.namespace, _Index())
+            place = bisect.bisect_left(index.by_text, entry.text, key=_text_of)
+            if place < len(index.by_text) and index.by_text[place].text == entry.text:
+                self._by_use.move_to_end(index.by_text[place])
+                return
+            index.by_text.insert(place, entry)
+            index.by_ending[entry.text[-_ENDING_BYTES:]] = entry
+            self._by_use[entry] = None
+            self.size += entry.size
+            while self.size > self.capacity:
+                self._remove(next(iter(self._by_use)))
+                self.evictions += 1
+
+    def _remove(self, entry: Entry) -> None:
+        index = self._indexes[entry.namespace]
+        del index.by_text[bisect.bisect_left(index.by_text, entry.text, key=_text_of)]
+        ending = entry.text[-_ENDING_BYTES:]
+        if index.by_ending.get(ending) is entry:
+            del index.by_ending[ending]
+        if not index.by_text:
+            del self._indexes[entry.namespace]
+        del self._by_use[entry]
+        self.size -= entry.size
+
+    def close(self) -> None:
+        """Drops every entry, and takes no more."""
+        with self._lock:
+            self.capacity = self.size = 0
+            self._indexes.clear()
+            self._by_use.clear()

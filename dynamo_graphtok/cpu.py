@@ -1,0 +1,69 @@
+"""The CPU engines: the reference, and fastokens kept to the texts on which it equals the reference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .cuts import Cuts
+from .reference import Reference
+from .spec import Spec, Splitter
+from .text import Ids, join_ids
+
+if TYPE_CHECKING:
+    import fastokens
+
+# Parts run on all cores, and most are pure ASCII, which goes to and from `str` as a plain copy.
+PART_BYTES = 16 << 10
+
+
+class ReferenceEngine:
+    name = "reference"
+    quick_bytes = 1 << 10  # what it encodes in under a millisecond
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+
+    def encode(self, data: bytes, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> Ids:
+        """Raises `UnicodeDecodeError` for invalid UTF-8."""
+        return join_ids([self._reference.encode(data.decode())], prefix, suffix)
+
+
+def load_fastokens(source: bytes) -> fastokens.Tokenizer:
+    """Takes seconds for a large vocabulary, without the GIL."""
+    import fastokens
+
+    return fastokens.Tokenizer.from_json_str(source.decode())
+
+
+class FastEngine:
+    name = "cpu"
+    quick_bytes = PART_BYTES
+
+    def __init__(self, library: fastokens.Tokenizer, reference: Reference, spec: Spec, cuts: Cuts) -> None:
+        self._library = library
+        self._reference = reference
+        self._cuts = cuts
+        self._backtracks = spec.splitter is Splitter.GPT2_DIGITS
+
+    def _needs_reference(self, text: str) -> bool:
+        # fastokens does not fold U+017F into the contraction 's. And where it has no scanner for a
+        # pipeline it runs a backtracking regex, whose stack a long piece overflows.
+        return "\u017f" in text or (self._backtracks and len(text) > PART_BYTES)
+
+    def encode(self, data: bytes, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> Ids:
+        """Raises `UnicodeDecodeError` for invalid UTF-8."""
+        texts = [str(part, "utf-8") for part in self._cuts.parts(data, PART_BYTES)]
+        ids: list[Ids] = []
+        for needs_reference, group in itertools.groupby(texts, self._needs_reference):
+            if needs_reference:
+                ids += map(self._reference.encode, group)
+            else:
+                ids.append(np.frombuffer(self._library.encode_batch_flat(list(group))[0], np.uint32))
+        return join_ids(ids, prefix, suffix)
+
+
+CpuEngine = FastEngine | ReferenceEngine
