@@ -1,0 +1,42 @@
+"""What the engine needs of a device. driver.py gives it on a GPU, and the tests' emulator on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from .plan import Launch, Program
+
+
+class Stream(Protocol):
+    def graph(self, launches: list[Launch], argument: bytes) -> Callable[[], None]:
+        """Instantiates a chain of kernels, and returns what replays it without waiting."""
+
+    def launch_each(self, launches: list[Launch], argument: bytes) -> None:
+        """Launches the same chain one kernel at a time."""
+
+    def check(self) -> None:
+        """Raises `DeviceError` if work on the stream has failed. Does not wait."""
+
+
+class Device(Protocol):
+    """Addresses are the device's. Every method may raise `DeviceError`."""
+
+    ordinal: int
+    multiprocessors: int
+
+    def load(self, program: Program) -> None: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def upload(self, array: NDArray[Any]) -> int: ...
+
+    def pin(self, array: NDArray[Any]) -> int:
+        """Lets kernels read and write this host memory until `close`."""
+
+    def stream(self) -> Stream: ...
+
+    def close(self) -> None:
+        """Waits for the streams, then releases everything."""

@@ -1,0 +1,97 @@
+"""One request at a time: a stream, its buffers, and a graph for each bucket."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import Declined, DeviceError, InputError
+from .device import Device
+from .pinned import Loan, Pinned
+from .plan import Plan, Status
+
+SPECIAL_IDS = 1024  # room beside a full bucket's ids for those that go before and after them
+_REQUEST = struct.Struct("IIQ")  # `Request` in kernels/common.cuh
+_REPLY = 16  # where `Mailbox.reply` is, in 64-bit words
+_SPIN_SECONDS = 600e-6  # an ordinary replay ends within this; sleeping would cost more than it saves
+_POLL_SECONDS = 50e-6
+_LEND_FROM = 8192  # ids; fewer are as quickly copied
+
+
+class Slot:
+    def __init__(self, device: Device, plan: Plan, tables: dict[str, int], buckets: list[int]) -> None:
+        self.capacity = capacity = buckets[-1]
+        self._timeout = plan.timeout
+        mailbox, text = Pinned(device, 4096), Pinned(device, capacity)
+        self._mailbox, self._input = mailbox.bytes.cast("Q"), text.bytes
+        self._output, *self._spares = (Pinned(device, 4 * (capacity + SPECIAL_IDS)) for _ in range(2))
+
+        sizes = plan.scratch(capacity)
+        state = device.upload(np.zeros(sizes.pop("state"), np.uint8))
+        addresses = {name: device.allocate(size) for name, size in sizes.items()}
+        addresses |= tables | {"state": state, "mailbox": mailbox.address, "input": text.address}
+        self._argument = plan.argument(addresses, capacity)
+        self._stream = device.stream()
+        chains = [(bucket, plan.launches(bucket, device.multiprocessors)) for bucket in buckets]
+        self._graphs = [
+            (bucket, chain, self._stream.graph(chain, self._argument)) for bucket, chain in chains
+        ]
+
+    def start(self, data: bytes | memoryview, skip: int, into: tuple[int, int] | None, fused: bool) -> None:
+        """Launches an encode whose ids go `skip` ids into the slot's output, or `into` (address, room)."""
+        size = len(data)
+        self._input[:size] = data
+        address, room = into or (self._output.address + 4 * skip, self.capacity)
+        _REQUEST.pack_into(self._mailbox, 0, size, room, address)
+        self._mailbox[_REPLY] = 0
+        for bucket, chain, replay in self._graphs:
+            if size <= bucket:
+                return replay() if fused else self._stream.launch_each(chain, self._argument)
+        raise AssertionError("the input held more than the largest bucket")
+
+    def spin(self) -> bool:
+        """Waits for a moment, keeping the GIL: getting it back can take longer than a replay."""
+        mailbox, clock = self._mailbox, time.perf_counter
+        deadline = clock() + _SPIN_SECONDS
+        while not mailbox[_REPLY]:
+            if clock() > deadline:
+                return False
+        return True
+
+    def settle(self) -> int:
+        """Waits for the reply. The driver's own wait has no time limit, so this polls."""
+        deadline = time.monotonic() + self._timeout
+        while not self._mailbox[_REPLY]:
+            self._stream.check()
+            overdue = time.monotonic() > deadline
+            time.sleep(_POLL_SECONDS)
+            if overdue and not self._mailbox[_REPLY]:
+                raise DeviceError(f"the graph did not finish within {self._timeout:g} s")
+        return self._mailbox[_REPLY]
+
+    def wait(self) -> int:
+        """The number of ids."""
+        reply = self._mailbox[_REPLY] or self.settle()
+        status = reply >> 32
+        if status == Status.DONE:
+            return reply & 0xFFFFFFFF
+        if status == Status.INVALID_UTF8:
+            raise InputError("the text is not valid UTF-8")
+        raise Declined(Status(status).name.lower())
+
+    def ids(self, prefix: Sequence[int], suffix: Sequence[int]) -> NDArray[np.uint32]:
+        """Waits, and returns the ids as an array that the caller owns."""
+        end = len(prefix) + self.wait()
+        count, block = end + len(suffix), self._output
+        if prefix:
+            block.ids[: len(prefix)] = prefix
+        if suffix:
+            block.ids[end:count] = suffix
+        if count < _LEND_FROM or not self._spares:
+            return block.ids[:count].copy()
+        self._output = self._spares.pop()
+        return np.asarray(Loan(block, count, self._spares))

@@ -1,0 +1,69 @@
+"""NFC's data, read off the reference's normalizers, which follow an older Unicode than its regex."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import normalizers
+
+from . import unicode
+
+# A character's properties: combining class in the low byte, then these. See kernels/nfc.cuh.
+UNSTABLE = 1 << 8  # NFC replaces it, or may compose it with what precedes it
+CONTINUES = 1 << 9  # it, or the first character of its decomposition, may interact with what precedes it
+_LENGTH_SHIFT, _OFFSET_SHIFT = 10, 13  # of its decomposition
+_HIGHEST_CLASS, _LOWEST_CLASS = "\u0345", "\u0334"
+
+
+@dataclass(frozen=True)
+class Nfc:
+    properties: NDArray[np.uint32]
+    decompositions: NDArray[np.uint32]
+    compositions: NDArray[np.int64]  # rows of (first, second, composite)
+
+
+def _each(normalizer: normalizers.Normalizer, texts: list[str]) -> list[str]:
+    return normalizer.normalize_str("\0".join(texts)).split("\0")
+
+
+def _combining_classes(characters: list[str]) -> dict[str, int]:
+    """Numbers the classes in their order, seen from how NFD sorts characters that it does not decompose."""
+    nfd = normalizers.NFD()
+    probes = [_HIGHEST_CLASS + character + _LOWEST_CLASS for character in characters]
+    marks = [probe[1] for probe, seen in zip(probes, _each(nfd, probes), strict=True) if seen != probe]
+    ordered = nfd.normalize_str("".join(marks))
+    backwards = [later + earlier for earlier, later in itertools.pairwise(ordered)]
+    rises = (seen != pair for pair, seen in zip(backwards, _each(nfd, backwards), strict=True))
+    return dict(zip(ordered, itertools.accumulate(rises, initial=1), strict=True))
+
+
+@functools.cache
+def build() -> Nfc:
+    characters = [character for character in unicode.assigned("tokenizers") if character != "\0"]
+    pairs = zip(characters, _each(normalizers.NFD(), characters), strict=True)
+    decomposed = {character: parts for character, parts in pairs if parts != character}
+    properties = np.zeros(unicode.CODE_POINTS, np.uint32)
+    for mark, combining_class in _combining_classes([c for c in characters if c not in decomposed]).items():
+        properties[ord(mark)] = combining_class
+
+    recomposed = _each(normalizers.NFC(), list(decomposed))
+    firsts = _each(normalizers.NFC(), [parts[:-1] for parts in decomposed.values()])
+    compositions, offset = [], 0
+    for (character, parts), again, first in zip(decomposed.items(), recomposed, firsts, strict=True):
+        properties[ord(character)] |= len(parts) << _LENGTH_SHIFT | offset << _OFFSET_SHIFT
+        offset += len(parts)
+        if again == character:
+            compositions.append((ord(first), ord(parts[-1]), ord(character)))
+        properties[ord(parts[-1] if again == character else character)] |= UNSTABLE
+    continues = properties & (UNSTABLE | 0xFF) != 0
+    continues[[*map(ord, decomposed)]] = continues[[ord(parts[0]) for parts in decomposed.values()]]
+    properties[continues] |= CONTINUES
+    return Nfc(
+        properties[: np.flatnonzero(properties)[-1] + 1],
+        unicode.points_of("".join(decomposed.values())),
+        np.array(compositions),
+    )

@@ -1,0 +1,18 @@
+// A character's NFC properties, as packed by dynamo_graphtok/tables/nfc.py.
+#pragma once
+#include "utf8.cuh"
+
+struct Properties {
+    u32 bits;
+    __device__ u32 combining_class() const { return bits & 0xFF; }
+    // NFC replaces it, or may compose it with what precedes it.
+    __device__ bool is_unstable() const { return bits & 0x100; }
+    // Nothing before it can interact with it or with anything after it.
+    __device__ bool starts_segment() const { return !(bits & 0x200); }
+    __device__ u32 decomposed_length() const { return bits >> 10 & 7; }
+    __device__ u32 decomposition() const { return bits >> 13; }
+};
+
+DEVICE Properties properties_of(const Buffers& b, u32 point) {
+    return {point >= 0x80 && point < NFC_POINTS ? __ldg(b.nfc_properties + point) : 0};
+}
