@@ -96,6 +96,9 @@ async def _serve(runtime: DistributedRuntime, card: dict[str, Any], player: Play
     config.context_length = card["context_length"]
     config.tool_call_parser = card["tool_call_parser"]
     config.reasoning_parser = card["reasoning_parser"]
+    config.set_structural_tag(card["structural_tag"])
+    for key, value in card["runtime_data"].items():
+        config.set_engine_specific(key, orjson.dumps(value).decode())
     endpoint = runtime.endpoint(card["endpoint"])
     serving = endpoint.serve_endpoint(player.generate)
     await register_model(

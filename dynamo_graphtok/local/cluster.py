@@ -169,6 +169,8 @@ class Cluster:
                 "context_length": model.context_length,
                 "tool_call_parser": model.tool_call_parser,
                 "reasoning_parser": model.reasoning_parser,
+                "runtime_data": dict(model.runtime_data),
+                "structural_tag": model.structural_tag,
             }
             for model in models
         ]

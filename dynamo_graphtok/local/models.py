@@ -29,6 +29,8 @@ class Model:
     reasoning_parser: str | None = None
     chat_template: str | None = None  # replaces the tokenizer's own
     config: Mapping[str, Any] = field(default_factory=dict)  # laid over config.json
+    runtime_data: Mapping[str, Any] = field(default_factory=dict)  # the card's engine-specific values
+    structural_tag: Mapping[str, Any] | None = None
 
     def write_folder(self, folder: Path) -> None:
         """Copy the tokenizer's files, and complete config.json with the keys that Dynamo requires."""

@@ -36,8 +36,7 @@ class HarmonyParser:
         self._held += text
         while self._held:
             before, marker, self._held = self._markers.split(self._held)
-            if before:
-                self._target.append(before)
+            self._emit(before)
             if not marker:
                 return
             if self._markers is _HEADER_END:
@@ -46,12 +45,17 @@ class HarmonyParser:
                 self._close_body(marker)
 
     def finish(self) -> None:
-        if self._held:
-            self._target.append(self._held)
+        self._emit(self._held)
         if self._markers is _BODY_END:
             self._close_body("")
         elif not self._header and (text := self._take()) and "<|" not in text:  # a reply with no header
             self._output.content.append(text)
+
+    def _emit(self, text: str) -> None:
+        if text:
+            self._target.append(text)
+            if self._target is not self._collected:
+                self._output.is_reasoning = self._target is self._output.reasoning
 
     def _open_body(self) -> None:
         self._header, self._markers = self._take(), _BODY_END
@@ -70,13 +74,15 @@ class HarmonyParser:
     def _close_body(self, marker: str) -> None:
         body = self._take()
         self._target, self._markers = self._collected, _HEADER_END
+        if self._recipient:
+            self._output.is_reasoning = False
         if not self._recipient.startswith(_FUNCTION):
             return
-        if not self._parse_calls:
+        if not self._parse_calls and marker:
             header = self._header.removeprefix("<|start|>assistant")
             self._output.content.append(f"{header}<|message|>{body}{marker}")
         # Engines may swallow <|call|> as an end-of-sequence token, so whole JSON is enough without it.
-        elif (arguments := compact(body)) or marker:
+        elif self._parse_calls and ((arguments := compact(body)) or marker):
             self._output.calls.append(
                 Call(self._recipient.removeprefix(_FUNCTION), arguments or body.strip())
             )

@@ -90,7 +90,7 @@ class Replies:
                 return template_args[key]
         if self._reasoning_parser == "deepseek_r1":
             return template_args.get("thinking_mode") != "chat"
-        return False
+        return template_args.get("thinking_mode") == "thinking"
 
     def _parser(self, output: Output, request: dict[str, Any], prompt_tail: str, reasons: bool) -> Parser:
         tools = request.get("tools") or []

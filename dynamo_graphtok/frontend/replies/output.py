@@ -16,6 +16,7 @@ class Output:
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    is_reasoning: bool = False  # from the first reasoning up to the answer: what Dynamo counts as reasoning
 
 
 class Parser(Protocol):

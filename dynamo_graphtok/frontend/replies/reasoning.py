@@ -32,8 +32,11 @@ class ThinkParser:
         self._answer.finish()
 
     def _emit(self, text: str) -> None:
-        if not self._thinking:
-            self._answer.feed(text)
-        elif text:
+        if not text:
+            return
+        self._output.is_reasoning = self._thinking
+        if self._thinking:
             self._output.reasoning.append(text)
             self._markers = _CLOSE
+        else:
+            self._answer.feed(text)

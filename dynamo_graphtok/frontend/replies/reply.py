@@ -44,7 +44,6 @@ class Reply:
         self._call_count = 0
         self._tokens_reported = 0
         self._reasoning_tokens = 0
-        self._is_reasoning = False
         self._started = False
         self.has_shown = False  # whether a chunk has carried text or a call
 
@@ -58,7 +57,7 @@ class Reply:
         return bool(output.content or output.reasoning or output.calls)
 
     def feed(self, ids: Sequence[int], text: str = "") -> None:
-        """Go token by token only where usage needs the exact place: at a stop, or at the edge of reasoning."""
+        """Go token by token only where usage needs the exact place: at a stop, or an edge of reasoning."""
         decoder = self._decoder
         if decoder.may_stop(ids) or not self._boundary_ids.isdisjoint(ids):
             for token in ids:
@@ -100,17 +99,9 @@ class Reply:
         return [chunk]
 
     def _parse(self, text: str, tokens: int) -> None:
-        output = self._output
-        if not self._boundary_ids:
-            self._parser.feed(text)
-            return
-        reasoning, visible = len(output.reasoning), len(output.content) + len(output.calls)
+        pieces = len(self._output.reasoning)
         self._parser.feed(text)
-        # As Dynamo counts them: from the first token of reasoning up to the first of the answer.
-        has_reasoned = len(output.reasoning) > reasoning
-        has_answered = len(output.content) + len(output.calls) > visible
-        self._is_reasoning = (self._is_reasoning or has_reasoned) and not has_answered
-        if has_reasoned or self._is_reasoning:
+        if self._output.is_reasoning or len(self._output.reasoning) > pieces:
             self._reasoning_tokens += tokens
 
     def _delta(self) -> dict[str, Any]:

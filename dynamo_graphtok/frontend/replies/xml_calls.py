@@ -9,6 +9,7 @@
 
 import ast
 import contextlib
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -21,8 +22,10 @@ from .output import Call
 
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&amp;": "&", "&quot;": '"', "&#x27;": "'", "&#39;": "'"}
 _ENTITY = re.compile("|".join(_ENTITIES))
-_INTEGER = re.compile(r"[-+]?[0-9]+")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,4000}")  # Python refuses to convert many more digits
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_INTEGER_TYPES = ("int", "uint", "long", "short", "unsigned")
+_NUMBER_TYPES = ("num", "float")
 
 
 def xml_calls(block: str, tools: list[dict[str, Any]]) -> list[Call]:
@@ -53,42 +56,28 @@ def _member(schema: Any, key: str) -> Any:
 
 
 def _value(text: str, schema: Any) -> Any:
-    """What does not fit its type stays a string, so that the tool can say what is wrong with it."""
+    """Converted as Dynamo's parser does it. What does not fit its type stays a string."""
     text = _ENTITY.sub(lambda entity: _ENTITIES[entity[0]], text.strip())
     if text.lower() == "null":
         return None
-    kinds = _types(schema)
-    with contextlib.suppress(ValueError):  # more digits than Python converts
-        if _INTEGER.fullmatch(text) and _any(
-            kinds, "int", "uint", "long", "short", "unsigned", "num", "float"
-        ):
-            return int(text)
-    if _any(kinds, "num", "float") and _NUMBER.fullmatch(text) and math.isfinite(number := float(text)):
+    kind = _member(schema, "type")
+    if not isinstance(kind, str):
+        kind = "object" if _member(schema, "anyOf") or _member(schema, "oneOf") else "string"
+    kind = kind.lower()
+    if kind.startswith(_INTEGER_TYPES + _NUMBER_TYPES) and _INTEGER.fullmatch(text):
+        return int(text)
+    if kind.startswith(_NUMBER_TYPES) and _NUMBER.fullmatch(text) and math.isfinite(number := float(text)):
         return int(number) if number.is_integer() and abs(number) < 2**63 else number
-    if _any(kinds, "bool", "binary") and (len(kinds) == 1 or text.lower() in ("true", "false")):
+    if kind in ("boolean", "bool", "binary"):
         return text.lower() == "true"
-    if _any(kinds, "object", "dict", "arr", "list"):
+    if kind.startswith(("object", "dict", "arr", "list")):
         return _literal(text)
     return text
-
-
-def _types(schema: Any) -> list[str]:
-    """The type names that a schema allows."""
-    kind = _member(schema, "type")
-    kinds = [each.lower() for each in (kind if isinstance(kind, list) else [kind]) if isinstance(each, str)]
-    choices = _member(schema, "anyOf") or _member(schema, "oneOf")
-    if not kinds and isinstance(choices, list):
-        return [kind for choice in choices for kind in _types(choice) or ["object"]]
-    return kinds
-
-
-def _any(kinds: list[str], *prefixes: str) -> bool:
-    return any(kind.startswith(prefixes) for kind in kinds)
 
 
 def _literal(text: str) -> Any:
     with contextlib.suppress(*JSON_ERRORS):
         return msgspec.json.decode(text)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text)))  # models also write Python
+        return msgspec.json.decode(json.dumps(ast.literal_eval(text)))  # models also write Python
     return text

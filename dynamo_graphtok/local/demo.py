@@ -1,0 +1,113 @@
+"""Sends long agent requests through real Dynamo on loopback, and shows what happened to each."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+from ..errors import DeviceError, InputError, TokenizerFileError
+from ..tokenizer import Tokenizer
+from .cluster import Cluster, Frontend
+from .conversations import Request, read_requests, source_conversation
+from .models import Model
+from .processes import HOST, ClusterError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVED_NAME = "demo"
+_REPLY_TOKENS = 16
+_KV_EVENT_SECONDS = 0.3  # for a worker's KV events to reach the router, as they do while an agent's tool runs
+_ROW = "{:>4}  {:>9}  {:<8}  {:>11}  {:<16}  {:>10}"
+
+
+def _send(frontend: Frontend, request: Request) -> tuple[http.client.HTTPResponse, bytes]:
+    replaced = ("stream", "stream_options", "max_tokens", "max_completion_tokens")
+    body = {key: value for key, value in request.items() if key not in replaced}
+    body.update(model=_SERVED_NAME, max_tokens=_REPLY_TOKENS)
+    with contextlib.closing(http.client.HTTPConnection(HOST, frontend.ports[0], timeout=300)) as connection:
+        connection.request(
+            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
+        response = connection.getresponse()
+        return response, response.read()
+
+
+def _last_worker(frontend: Frontend) -> str:
+    """Dynamo tells its hook nothing of the route, so this comes from the router's log."""
+    chosen = re.findall(r"Selected worker.*?worker_id=(\d+)", frontend.process.log())
+    return f"{int(chosen[-1]):x}" if chosen else "?"
+
+
+def _replay(frontend: Frontend, requests: list[Request]) -> int:
+    """Print a row for each request, and return how many failed."""
+    failures = 0
+    print(_ROW.format("turn", "tokens", "engine", "tokenize ms", "worker", "prefix hit"))
+    for turn, request in enumerate(requests, 1):
+        response, body = _send(frontend, request)
+        if response.status != 200:
+            print(f"{turn:>4}  failed with {response.status}: {body.decode(errors='replace')}")
+            failures += 1
+            continue
+        usage = json.loads(body)["usage"]
+        tokens = usage["prompt_tokens"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        engine = response.getheader("x-graphtok-engine", "stock")
+        milliseconds = response.getheader("x-graphtok-tokenize-ms", "-")
+        row = _ROW.format(
+            turn, f"{tokens:,}", engine, milliseconds, _last_worker(frontend), f"{cached / tokens:.1%}"
+        )
+        reason = response.getheader("x-graphtok-handover")
+        print(f"{row}  handed over: {reason}" if reason else row, flush=True)
+        time.sleep(_KV_EVENT_SECONDS)
+    return failures
+
+
+def _device_note(folder: Path) -> str:
+    try:
+        Tokenizer.from_pretrained(folder, device="cuda", cache_bytes=0)
+    except DeviceError as error:
+        return f"No GPU is in use ({error}). The CPU engine gives the same ids."
+    return "The GPU is in use."
+
+
+def run(tokenizer: str, requests_path: Path | None) -> int:
+    requests = read_requests(requests_path) if requests_path else None
+    model = Model(_SERVED_NAME, tokenizer)
+    with Cluster({"DYN_LOG": "info"}) as cluster:
+        folder = cluster.model_folder(model)
+        print(
+            f"Starting Dynamo on {HOST}: this frontend, KV routing and two mockers for {tokenizer}",
+            flush=True,
+        )
+        for _ in range(2):
+            cluster.mocker(model, flags=["--speedup-ratio", "0", "--num-gpu-blocks-override", "65536"])
+        cluster.wait_ready()  # the workers first, so that the router knows both from its first request
+        frontend = cluster.frontend(flags=["--router-mode", "kv"])
+        print(_device_note(folder), flush=True)
+        requests = requests or source_conversation(folder / "tokenizer.json")
+        cluster.wait_ready()
+        return _replay(frontend, requests)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m dynamo_graphtok.local.demo", description=__doc__)
+    parser.add_argument("--requests", type=Path, metavar="FILE", help="replay chat requests from JSON Lines")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="Hugging Face name or folder (default: %(default)s)"
+    )
+    arguments = parser.parse_args()
+    try:
+        if failures := run(arguments.model, arguments.requests):
+            sys.exit(f"error: {failures} of the requests failed")
+    except (ClusterError, InputError, TokenizerFileError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()
