@@ -1,0 +1,1 @@
+"""`graphtok bench`: this tokenizer beside its peers, on the same texts in the same run."""

@@ -1,0 +1,92 @@
+"""The texts of each case: so many new ones of a size, or conversations with a new turn."""
+
+from __future__ import annotations
+
+import random
+
+from ..files import character_start
+from ..model import Model
+from ..tokenizer import Options, Tokenizer
+from .corpora import WORST_CASES, Corpora
+
+SIZES = (100, 1_000, 10_000, 121_000, 1_000_000)
+AGENT_TOKENS = 121_000
+WORST_CASE_BYTES = 1_000_000
+APPEND_TOKENS = 875
+
+_CASE_BYTES = 64 << 20  # the most text for one case
+_HISTORY_BYTES = 512 << 20  # of full-size conversations; the others are short
+_SHORT_HISTORY_BYTES = 16 << 10
+
+
+def default_sizes(corpus: str) -> tuple[int | None, ...]:
+    """In tokens. None stands for `WORST_CASE_BYTES`."""
+    if corpus in WORST_CASES:
+        return (None,)
+    return {"accent": (AGENT_TOKENS,), "append": (AGENT_TOKENS, 1_000_000)}.get(corpus, SIZES)
+
+
+def label(tokens: int | None) -> str:
+    if tokens is None:
+        return f"{WORST_CASE_BYTES // 10**6} MB"
+    for unit, letter in ((10**6, "M"), (10**3, "k")):
+        if tokens % unit == 0:
+            return f"{tokens // unit}{letter} tokens"
+    return f"{tokens} tokens"
+
+
+class Texts:
+    def __init__(self, model: Model, corpora: Corpora) -> None:
+        self._model = model
+        self._corpora = corpora
+        self._bytes_per_token: dict[str, float] = {}
+
+    def _size(self, corpus: str, tokens: int | None) -> int:
+        if tokens is None:
+            return WORST_CASE_BYTES
+        corpus = "code" if corpus in ("accent", "append") else corpus
+        if corpus not in self._bytes_per_token:
+            sample = self._corpora.sample(corpus)
+            self._bytes_per_token[corpus] = len(sample) / max(
+                1, len(self._model.reference.encode(sample.decode()))
+            )
+        return max(4, round(tokens * self._bytes_per_token[corpus]))
+
+    def _take(self, corpus: str, size: int, count: int) -> list[bytes]:
+        return [text for _ in range(count) if (text := self._corpora.take(corpus, size))]
+
+    def fresh(self, corpus: str, tokens: int | None, samples: int) -> list[bytes]:
+        """A text to check and up to `samples` to time; fewer if the corpus runs out."""
+        size = self._size(corpus, tokens)
+        allowed = self._corpora.share(corpus, min(samples * size, _CASE_BYTES))
+        return self._take(corpus, size, 1 + max(1, allowed // size))
+
+    def next_turns(
+        self, tokens: int | None, samples: int, conversations: int
+    ) -> tuple[list[bytes], Tokenizer]:
+        """Next turns of different conversations, and a CPU tokenizer that has all of them cached.
+
+        The conversations share their first tenth, as agents share a system prompt.
+        """
+        size = self._size("append", tokens)
+        tokenizer = Tokenizer(self._model, Options("cpu", cache_bytes=1 << 40))
+        base = self._corpora.take("append", size + size // 2) or b""
+        if base and tokens:  # every conversation has this text, so fit its size rather than trust the mean
+            size = size * tokens // len(tokenizer.encode(base[: character_start(base, size)], cache=False))
+        base = base[: character_start(base, size)]
+        shared = character_start(base, size // 10)
+        rng = random.Random(0)
+        full = []
+        for number in range(conversations if base else 0):
+            turn = character_start(base, rng.randrange(shared, len(base)))
+            own = b"conversation %d\n" % number + base[turn:] + base[shared:turn]
+            if number * size < _HISTORY_BYTES:
+                full.append(history := base[:shared] + own)
+            else:
+                history = own[: character_start(own, _SHORT_HISTORY_BYTES)]
+            tokenizer.encode(history, False)
+        count = min(len(full), 1 + samples, 2 * _CASE_BYTES // size + 2)
+        appended = self._take("append", self._size("append", APPEND_TOKENS), count)
+        return [
+            history + new for history, new in zip(rng.sample(full, count), appended, strict=False)
+        ], tokenizer

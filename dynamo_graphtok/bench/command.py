@@ -1,0 +1,108 @@
+"""Runs the cases for each model, and reports as it goes."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..tokenizer import Tokenizer
+from . import cases, contenders, report
+from .contenders import REFERENCE, REPAIR, Contender
+from .corpora import DESCRIPTIONS, NAMES, Corpora
+from .timing import Case, Result, call, measure
+
+Plan = list[tuple[str, int | None]]  # (corpus, tokens)
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Whatever would otherwise fail after minutes of timing."""
+    for pattern in args.engines:
+        if not contenders.matching([pattern]):
+            raise InputError(f"no engine is called {pattern!r}; there are {', '.join(contenders.NAMES)}")
+    for path in args.files:
+        path.stat()
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: name a file in a folder that exists")
+    if args.plot and args.plot.suffix not in (".png", ".svg"):
+        raise InputError("--plot takes a .png or .svg file")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib: install dynamo-graphtok[bench]")
+
+
+def _run_case(
+    case: Case, reference: Contender, others: list[Contender], args: argparse.Namespace
+) -> list[Result]:
+    first = call(reference, case.texts[0])
+    expected = reference.ids(first.output)
+    gc.collect()
+    results = [measure(contender, case, expected, args.seconds) for contender in others]
+    if REFERENCE in contenders.matching(args.engines):
+        results.append(measure(reference, case, expected, args.seconds, first))
+    return results
+
+
+def _run_model(name: str, plan: Plan, args: argparse.Namespace, notes: list[str]) -> Iterator[list[Result]]:
+    """The results of each case in turn; none where the corpus has too little text."""
+    wanted = contenders.matching(args.engines).__contains__
+    with Tokenizer.from_pretrained(name, args.device, gpu_min_bytes=0, cache_bytes=0) as best:
+        model = best.model
+        if not best.engines.gpu:
+            notes.append(f"{name}: no GPU figures: {best.stats().detail}")
+        peers, absent = contenders.peers(model, wanted)
+        notes += [f"{name}: no figures for {peer}: {why}" for peer, why in absent.items()]
+        engines, reference = contenders.ours(best, wanted) + peers, contenders.reference(model)
+        source = cases.Texts(model, Corpora(model.spec.vocab if model.spec else (), args.files))
+        for corpus, tokens in plan:
+            extra = []
+            if corpus == "append":
+                conversations = args.conversations if wanted(REPAIR) else 1 + args.samples
+                texts, cached = source.next_turns(tokens, args.samples, conversations)
+                extra = [contenders.of_tokenizer(REPAIR, cached)] if wanted(REPAIR) else []
+                del cached
+            else:
+                texts = source.fresh(corpus, tokens, args.samples)
+            if len(texts) < 2:
+                notes.append(f"{name}: too little text for {corpus} at {cases.label(tokens)}")
+                yield []
+            else:
+                # A repair goes first: it shares its CPU engine, and so a word cache, with graphtok-cpu.
+                yield _run_case(
+                    Case(name, corpus, cases.label(tokens), texts), reference, extra + engines, args
+                )
+
+
+def bench(args: argparse.Namespace) -> bool:
+    """False if this tokenizer gave wrong ids."""
+    _check(args)
+    corpora = [*(args.corpus or ([] if args.files else NAMES)), *(["files"] if args.files else [])]
+    plan: Plan = [
+        (corpus, tokens) for corpus in corpora for tokens in args.tokens or cases.default_sizes(corpus)
+    ]
+    results: list[Result] = []
+    notes = [f"{corpus}: {DESCRIPTIONS[corpus]}" for corpus in corpora]
+    settings: dict[str, Any] = {key: getattr(args, key) for key in ("samples", "seconds", "conversations")}
+    with tqdm(total=len(plan) * len(args.model), unit="case", leave=False, disable=None) as progress:
+        for name in args.model:
+            progress.set_description(name)
+            for rows in _run_model(name, plan, args, notes):
+                if rows:
+                    results += rows
+                    progress.write(report.table(rows))
+                    if args.json:  # after each case, so that a run that is cut short keeps what it has
+                        report.write_json(args.json, results, settings, notes)
+                progress.update()
+    print("\n".join([report.describe_machine(), *notes]))
+    if not results:
+        raise InputError("nothing was timed")
+    if args.plot:
+        from .plot import plot
+
+        plot(results, args.plot)
+    return not any(row.problem.startswith("wrong") and row.engine in contenders.OURS for row in results)

@@ -1,0 +1,165 @@
+"""The engines that are timed. Each peer is called in its fastest way, and never made to build a list."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import importlib.util
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..model import Model
+from ..reference import HuggingFaceReference
+from ..spec import PATTERNS
+from ..text import Ids
+from ..tokenizer import Options, Tokenizer
+
+REFERENCE = "tokenizers"
+REPAIR = "graphtok-repair"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    encode: Callable[[Any], Any]  # the call that is timed
+    takes_str: bool  # it then gets a `str` for free
+    ids: Callable[[Any], Ids] = np.asarray  # the ids in its result, for the check
+    tokenizer: Tokenizer | None = None  # ours only: to tell which engine really ran
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith("graphtok")
+
+
+def of_tokenizer(name: str, tokenizer: Tokenizer, takes_str: bool = False) -> Contender:
+    return Contender(name, lambda text: tokenizer.encode(text, False), takes_str, tokenizer=tokenizer)
+
+
+def ours(best: Tokenizer, wanted: Callable[[str], bool]) -> list[Contender]:
+    """`best` has no cache, and sends everything to the GPU if it has one."""
+    model, on_cpu = best.model, Options("cpu", cache_bytes=0)
+    if gpu := best.engines.gpu:
+        found = [
+            of_tokenizer("graphtok-gpu", best),
+            of_tokenizer("graphtok-gpu-str", best, takes_str=True),
+            Contender("graphtok-gpu-unfused", gpu.encode_unfused, takes_str=False),
+            of_tokenizer("graphtok-cpu", Tokenizer(model, on_cpu)),
+        ]
+    else:
+        found = [of_tokenizer("graphtok-cpu", best)]
+        if wanted("graphtok-cpu-str"):  # with a CPU engine of its own, which has not seen the words
+            found.append(of_tokenizer("graphtok-cpu-str", Tokenizer(Model(model.reference), on_cpu), True))
+    return [contender for contender in found if wanted(contender.name)]
+
+
+def reference(model: Model) -> Contender:
+    library: Any = model.reference.library
+
+    def encode(text: str) -> Any:
+        return library.encode_batch_fast([text], add_special_tokens=False)
+
+    return Contender(REFERENCE, encode, True, lambda result: np.array(result[0].ids))
+
+
+def _tiktoken(name: str, model: Model, source: bytes) -> Contender:
+    import tiktoken
+
+    spec = model.spec
+    if spec is None or spec.splitter not in PATTERNS:
+        raise ValueError("it cannot express this pipeline")
+    special = {token.text.decode(): token.id for token in spec.added}
+    encoding = tiktoken.Encoding(
+        name, pat_str=PATTERNS[spec.splitter], mergeable_ranks=spec.vocab, special_tokens=special
+    )
+    allowed = set(special)
+    return Contender(
+        name,
+        lambda text: encoding.encode_to_numpy(text, allowed_special=allowed, disallowed_special=()),
+        True,
+    )
+
+
+def _gigatoken(name: str, model: Model, source: bytes) -> Contender:
+    import gigatoken
+
+    tokenizer = gigatoken.Tokenizer.from_json(source)
+    if name == "gigatoken":
+        return Contender(name, tokenizer.encode, False)
+    # Only its batch calls spread one text over the cores. This one returns numpy arrays.
+    return Contender(
+        name, lambda data: tokenizer.encode_batch_padded([data], 0), False, lambda result: result[0][0]
+    )
+
+
+def _fastokens(name: str, model: Model, source: bytes) -> Contender:
+    import fastokens
+
+    tokenizer = fastokens.Tokenizer.from_json_str(source.decode())
+    return Contender(
+        name,
+        lambda text: tokenizer.encode_batch_flat([text]),
+        True,
+        lambda result: np.frombuffer(result[0], "<u4"),
+    )
+
+
+def _toktier(name: str, model: Model, source: bytes) -> Contender:
+    import toktier
+    from toktier.artifacts import ArtifactManifest
+    from toktier.artifacts.tables import ARTIFACT_MANIFEST
+
+    manifest, digest = ArtifactManifest.load(ARTIFACT_MANIFEST), hashlib.sha256(source).hexdigest()
+    for family in manifest.families():
+        if any(file.sha256 == digest for file in manifest.get(family).files):
+            break
+    else:
+        raise ValueError("it lists no family with this tokenizer.json")
+    tokenizer = toktier.load(family, gpu_delivery="prebuilt")
+    return Contender(
+        name, lambda text: tokenizer.encode(text, lookup="off"), True, lambda result: np.array(result.ids)
+    )
+
+
+PEERS = {
+    "tiktoken": _tiktoken,
+    "gigatoken": _gigatoken,
+    "gigatoken-parallel": _gigatoken,
+    "fastokens": _fastokens,
+    "toktier": _toktier,
+}
+OURS = (
+    "graphtok-gpu",
+    "graphtok-gpu-str",
+    "graphtok-gpu-unfused",
+    "graphtok-cpu",
+    "graphtok-cpu-str",
+    REPAIR,
+)
+NAMES = (*OURS, REFERENCE, *PEERS)
+
+
+def matching(patterns: list[str]) -> set[str]:
+    return {name for pattern in patterns for name in fnmatch.filter(NAMES, pattern)}
+
+
+def peers(model: Model, wanted: Callable[[str], bool]) -> tuple[list[Contender], dict[str, str]]:
+    """The peers that load this model, and why each of the others does not."""
+    assert isinstance(model.reference, HuggingFaceReference)
+    names = list(filter(wanted, PEERS))
+    absent = {name: "not installed" for name in names if not importlib.util.find_spec(name.split("-")[0])}
+    with ThreadPoolExecutor() as pool:
+        loads = {
+            name: pool.submit(PEERS[name], name, model, model.reference.source)
+            for name in names
+            if name not in absent
+        }
+    absent |= {name: first_line(error) for name, load in loads.items() if (error := load.exception())}
+    return [load.result() for name, load in loads.items() if name not in absent], absent
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,78 @@
+"""Results as a table and as JSON, with the machine that they came from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from .timing import Result
+
+FORMAT_VERSION = 1
+_PACKAGES = ("dynamo-graphtok", "tokenizers", "tiktoken", "gigatoken", "fastokens", "toktier")
+_RIVALS = ("gigatoken", "gigatoken-parallel", "fastokens")
+
+
+@functools.cache
+def machine() -> dict[str, Any]:
+    found: dict[str, Any] = {"cpu": platform.machine(), "cores": os.cpu_count(), "gpu": None}
+    with contextlib.suppress(OSError):
+        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            found["cpu"] = name[1]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        found["gpu"] = subprocess.check_output(command, text=True, timeout=20).partition("\n")[0]
+    found["versions"] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found["versions"][package] = importlib.metadata.version(package)
+    return found
+
+
+def describe_machine() -> str:
+    found = machine()
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
+    return f"{found['gpu'] or 'No GPU'}; {found['cores']} cores of {found['cpu']}; {versions}"
+
+
+def table(rows: list[Result]) -> str:
+    """One case. Speed is relative to the faster of gigatoken and fastokens."""
+    first = rows[0]
+    rival = min((row.p50_ms for row in rows if row.engine in _RIVALS and row.p50_ms), default=None)
+    lines = [
+        f"{first.model}, {first.corpus}, {first.size} (mean {first.tokens:,} tokens, {first.bytes:,} bytes)",
+        f"  {'engine':21} {'P50 ms':>9} {'P99 ms':>9} {'CPU ms':>9} {'texts':>6} {'vs fastest CPU peer':>20}",
+    ]
+    for row in rows:
+        if row.p50_ms is None:
+            lines.append(f"  {row.engine:21} {row.problem}")
+            continue
+        speed = f"{rival / row.p50_ms:.2f}x" if rival else ""
+        # Say so when an engine other than the one in the row's name did some of the work.
+        strays = [
+            f"{count} on {engine}"
+            for engine, count in row.ran_on.items()
+            if engine.split()[0] not in row.engine
+        ]
+        figures = f"{row.p50_ms:9.3f} {row.p99_ms:9.3f} {row.cpu_ms:9.3f} {row.samples:6} {speed:>20}"
+        lines.append(f"  {row.engine:21} {figures}  {row.problem or ', '.join(strays)}".rstrip())
+    return "\n".join(lines) + "\n"
+
+
+def write_json(path: Path, results: list[Result], settings: dict[str, Any], notes: list[str]) -> None:
+    document = {
+        "format": FORMAT_VERSION,
+        "machine": machine(),
+        "settings": settings,
+        "notes": notes,
+        "results": [dataclasses.asdict(row) for row in results],
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n")

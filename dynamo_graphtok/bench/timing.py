@@ -1,0 +1,100 @@
+"""One figure: one engine on the texts of one case, checked against the reference and then timed."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..text import Ids, first_difference
+from .contenders import Contender, first_line
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    corpus: str
+    size: str  # what was asked for, such as "121k tokens"
+    texts: list[bytes]  # the first is for the check, which also warms the engine up; the rest are timed
+
+
+@dataclass
+class Result:
+    model: str
+    corpus: str
+    size: str
+    engine: str
+    bytes: int  # the mean of the case's texts
+    tokens: int  # the same, from the texts whose ids were counted
+    samples: int = 0
+    p50_ms: float | None = None
+    p99_ms: float | None = None  # the slowest sample when there are at most 100
+    cpu_ms: float | None = None  # the mean over all threads of the process
+    ran_on: dict[str, int] = field(default_factory=dict)  # ours only: texts by "engine (reason)"
+    problem: str = ""  # an error, or wrong ids; a peer with wrong ids is timed all the same
+
+
+@dataclass(frozen=True)
+class Call:
+    output: Any
+    seconds: float
+    cpu_seconds: float
+
+
+def call(contender: Contender, data: bytes) -> Call:
+    # A new object, as from a request just read: it is in the CPU's cache, and a `str` has no UTF-8 form yet.
+    text = data.decode() if contender.takes_str else bytes(memoryview(data))
+    encode = contender.encode
+    cpu_start = time.process_time()
+    start = time.perf_counter()
+    output = encode(text)
+    seconds = time.perf_counter() - start
+    return Call(output, seconds, time.process_time() - cpu_start)
+
+
+def _routes(contender: Contender) -> Counter[tuple[str, str]]:
+    return Counter(contender.tokenizer.stats().encodes if contender.tokenizer else {})
+
+
+def measure(
+    contender: Contender, case: Case, expected: Ids, budget: float, first: Call | None = None
+) -> Result:
+    """`first` is the contender's call on the first text, if that was made already: it then counts."""
+    size = round(np.mean([len(text) for text in case.texts]))
+    result = Result(case.model, case.corpus, case.size, contender.name, size, 0)
+    times = [(first.seconds, first.cpu_seconds)] if first else []
+    spent = first.seconds if first else 0.0
+    try:
+        checked = first or call(contender, case.texts[0])
+        if (place := first_difference(contender.ids(checked.output), expected)) is not None:
+            result.problem = f"wrong ids from token {place}"
+            if contender.is_ours:
+                return result
+        routes = _routes(contender)
+        tokens, read = len(expected), len(case.texts[0])
+        for data in case.texts[1:]:
+            if times and spent >= budget:
+                break
+            timed = call(contender, data)
+            times.append((timed.seconds, timed.cpu_seconds))
+            spent += timed.seconds
+            if contender.is_ours:
+                tokens, read = tokens + len(timed.output), read + len(data)
+            del timed
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a peer may raise anything, Rust panics included
+        result.problem = f"failed: {first_line(error)}"
+        return result
+    milliseconds = np.array(times) * 1000
+    result.tokens = round(size * tokens / read)
+    result.samples = len(times)
+    result.p50_ms = float(np.median(milliseconds[:, 0]))
+    result.p99_ms = float(np.percentile(milliseconds[:, 0], 99, method="higher"))
+    result.cpu_ms = float(milliseconds[:, 1].mean())
+    ran = _routes(contender) - routes
+    result.ran_on = {f"{engine} ({why})" if why else engine: count for (engine, why), count in ran.items()}
+    return result
