@@ -6,7 +6,7 @@ import argparse
 import itertools
 import multiprocessing
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -127,6 +127,8 @@ def verify(name: str, tokenizer: Tokenizer, args: argparse.Namespace) -> bool:
     )
     jobs = itertools.chain(_file_jobs(args.files, args.limit), generated)
     texts = file_bytes = tokens = 0
+    engine_bytes: Counter[tuple[str, str]] = Counter()
+    tokenizer.observers.append(lambda done: engine_bytes.update({(done.engine, done.reason): done.bytes}))
     with tqdm(desc=name, unit="B", unit_scale=True, leave=False, disable=None) as progress:
         for sample, expected in itertools.chain.from_iterable(_answers(tokenizer.reference, jobs, args.jobs)):
             ids = tokenizer.encode(sample.data, add_special_tokens=False)
@@ -140,13 +142,12 @@ def verify(name: str, tokenizer: Tokenizer, args: argparse.Namespace) -> bool:
     if not texts:
         raise InputError("found no text to compare")
     stats = tokenizer.stats()
-    engines = ", ".join(
-        f"{engine}{f' ({why})' if why else ''} {n:,}" for (engine, why), n in stats.encodes.items()
-    )
     print(
-        f"{name}: no difference in {tokens:,} tokens: {file_bytes:,} bytes of files "
-        f"and {args.generated:,} generated strings. Texts by engine: {engines}"
+        f"{name}: no difference in {tokens:,} tokens: "
+        f"{file_bytes:,} bytes of files and {args.generated:,} generated strings"
     )
+    for (engine, why), count in stats.encodes.items():
+        print(f"  {engine}{f' ({why})' if why else ''}: {count:,} texts, {engine_bytes[engine, why]:,} bytes")
     if stats.gpu_failures:
         print(f"{name}: {stats.detail}")
     return not stats.gpu_failures

@@ -45,6 +45,8 @@ def _run_case(
     results = [measure(contender, case, expected, args.seconds) for contender in others]
     if REFERENCE in contenders.matching(args.engines):
         results.append(measure(reference, case, expected, args.seconds, first))
+    for row in results:  # the first engine counts the ids of the most texts
+        row.tokens = results[0].tokens or row.tokens
     return results
 
 

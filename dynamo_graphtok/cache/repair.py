@@ -13,7 +13,7 @@ from .counting import TokenCounter
 from .overlap import Run, common_rest, common_start
 from .store import Entry, Store
 
-MIN_TEXT_BYTES = 2048  # a shorter text is encoded as fast as it is repaired
+MIN_TEXT_BYTES = 4096  # a shorter text is encoded as fast as it is repaired
 _REACH = 64 << 10  # how far a window widens in search of a cut
 _SUPERSEDED_BYTES = 1024  # an entry gives way to one that starts with all but this much of it
 
@@ -77,13 +77,14 @@ class ConversationCache:
         return None if start is None or end is None or start >= end else Run(start, end, run.shift)
 
     def apply(self, repair: Repair, encode: Callable[[bytes], Ids]) -> list[Ids]:
-        """The text's ids, in parts that the cache shares. `encode` returns arrays that nobody else holds."""
+        """The text's ids, in parts that the cache shares."""
         old, text = repair.old, repair.text
         parts: list[Ids] = []
         done = 0
         for run in repair.runs:
             if done < run.start + run.shift:
-                parts.append(encode(text[done : run.start + run.shift]))
+                # An entry may keep its first part, and an engine's array may be a loan of pinned memory.
+                parts.append(encode(text[done : run.start + run.shift]).copy())
             first = self._counter.ids_before(old, run.start, encode) if run.start else 0
             parts += old.ids(first, self._counter.ids_before(old, run.end, encode))
             done = run.end + run.shift
