@@ -1,0 +1,113 @@
+"""A client's connection. What is not plain HTTP/1 is piped, byte for byte, to a Dynamo server."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from .relay import HEADER_LIMITS, LOOPBACK
+
+logger = logging.getLogger(__name__)
+
+_HTTP2_PREFACE = b"PRI * HTTP/2"
+_READ_BUFFER_BYTES = 8 << 20  # so that reading does not pause inside a long prompt
+
+
+class Connection(web.RequestHandler):
+    """`http2_port` gives the port for a client that speaks HTTP/2 without TLS."""
+
+    def __init__(self, server: web.Server, http2_port: Callable[[], int]) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            read_bufsize=_READ_BUFFER_BYTES,
+            **HEADER_LIMITS,
+        )
+        self._http2_port = http2_port
+        self._is_new = True
+        self._far_end: asyncio.Transport | None = None
+        self._piping: asyncio.Task[None] | None = None
+
+    def data_received(self, data: bytes) -> None:
+        was_new, self._is_new = self._is_new, False
+        if self._far_end:
+            self._far_end.write(data)
+        elif was_new and data.startswith(_HTTP2_PREFACE):
+            self.pipe(self._http2_port(), data)
+        else:
+            super().data_received(data)
+
+    def pipe(self, port: int, first: bytes) -> asyncio.Task[None]:
+        """Send `first` and all that follows to `port`. The task ends with the pipe."""
+        assert self.transport
+        self.transport.pause_reading()
+        self._piping = asyncio.create_task(self._pipe(self.transport, port, first))
+        return self._piping
+
+    async def _pipe(self, client: asyncio.Transport, port: int, first: bytes) -> None:
+        try:
+            self._far_end, far_end = await self._loop.create_connection(
+                lambda: _FarEnd(client), LOOPBACK, port
+            )
+            self._far_end.write(first)
+            client.resume_reading()
+            await far_end.closed.wait()
+        except OSError as error:
+            logger.warning("Dynamo did not take a piped connection: %s", error)
+        finally:
+            client.close()
+            if self._far_end:
+                self._far_end.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self._far_end:
+            self._far_end.pause_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._far_end:
+            self._far_end.resume_reading()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self._piping:
+            self._piping.cancel()
+        super().connection_lost(exc)
+
+    def log_exception(self, *args: Any, **keywords: Any) -> None:
+        # A parser's error quotes the bytes that it stumbled on, which may be part of a prompt.
+        if not isinstance(
+            keywords.get("exc_info") or sys.exception(), HttpProcessingError | web.RequestPayloadError
+        ):
+            super().log_exception(*args, **keywords)
+
+
+class _FarEnd(asyncio.Protocol):
+    def __init__(self, client: asyncio.Transport) -> None:
+        self._client = client
+        self.closed = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self._client.write(data)
+
+    def pause_writing(self) -> None:
+        self._client.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._client.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+async def upgrade(request: web.BaseRequest, port: int) -> web.StreamResponse:
+    """Pipe a WebSocket, from its opening request on."""
+    lines = [f"GET {request.raw_path} HTTP/1.1".encode(), *(b": ".join(pair) for pair in request.raw_headers)]
+    await cast(Connection, request.protocol).pipe(port, b"\r\n".join([*lines, b"", b""]))
+    return web.StreamResponse()

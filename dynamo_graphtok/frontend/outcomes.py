@@ -1,0 +1,18 @@
+"""The two ways in which a request leaves the preprocessor without being routed."""
+
+
+class HandOver(Exception):
+    """Only stock Dynamo can serve this request exactly. `reason` is a metric label: never users' text."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail or reason)
+        self.reason = reason
+
+
+class Refusal(Exception):
+    """The client gets this status and message. The message may quote the prompt, so it is never logged."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status)
+        self.status = status
+        self.message = message

@@ -1,0 +1,157 @@
+"""What stock Dynamo does to messages before a template sees them.
+
+It depends on the template. Dynamo finds out what a template accepts by rendering a few made-up
+conversations when it loads, and so does this.
+"""
+
+import contextlib
+from typing import Any
+
+from ..outcomes import HandOver, Refusal
+from .compiler import Template
+from .library import parse_json
+
+Message = dict[str, Any]
+
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_FIELDS = frozenset({"role", "content", "name", "reasoning_content", "refusal", "tool_calls", "tool_call_id"})
+_MARK, _OTHER_MARK = "first\tmark", "other\tmark"  # with a tab, so that a printed list does not hold them
+_PROBE_TOOL = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+def _says(role: str, content: Any = "text") -> Message:
+    return {"role": role, "content": content}
+
+
+def _tool_step(arguments: Any, **assistant: Any) -> list[Message]:
+    call = {"id": "call_probe", "type": "function", "function": {"name": "probed", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "call_probe", "content": "r"}
+    return [_says("user"), {"role": "assistant", **assistant, "tool_calls": [call]}, result]
+
+
+def _wants_text_parts(template: Template) -> bool:
+    """Whether the template shows a message's text only when it comes as a list of parts."""
+    as_parts, as_text = (
+        _attempt(template, {"messages": [_says("user", content)], "add_generation_prompt": False}) or ""
+        for content in ([{"type": "text", "text": "template_test"}], "template_test")
+    )
+    return "template_test" in as_parts and "template_test" not in as_text
+
+
+def _attempt(template: Template, variables: dict[str, Any]) -> str | None:
+    with contextlib.suppress(Refusal):
+        return template.render(variables).prompt.decode()
+    return None
+
+
+class Dialect:
+    def __init__(self, source: str, template: Template, tokens: dict[str, Any], *, tools: bool) -> None:
+        self._text_parts = _wants_text_parts(template)
+        variables = {**tokens, "tools": [{"type": "function", "function": _PROBE_TOOL}] if tools else None}
+
+        def shown(messages: list[Message], prompt: bool = True) -> str | None:
+            return _attempt(template, {**variables, "messages": messages, "add_generation_prompt": prompt})
+
+        def refuses(*roles: str) -> bool:
+            return shown([_says(role) for role in roles], prompt=False) is None
+
+        works = not refuses("system", "user")
+        self._demotes_system = works and (
+            refuses("system", "user", "system") or refuses("system", "user", "assistant", "system", "user")
+        )
+        self._joins_users = works and refuses("system", "user", "user")
+
+        written = '{"probe": "value"}'
+        self._raw_arguments = "arguments is string" in source and written in (
+            shown(_tool_step(written, content="")) or ""
+        )
+        arguments: Any = "{}" if self._raw_arguments else {}
+
+        def shows_reasoning(reasoning: Any) -> bool:
+            prompt = shown(_tool_step(arguments, content="", reasoning_content=reasoning)) or ""
+            return _MARK in prompt or _OTHER_MARK in prompt
+
+        self._inlines_reasoning = "reasoning_content" not in source
+        self._joins_reasoning = (
+            not self._inlines_reasoning
+            and shows_reasoning(_MARK)
+            and not shows_reasoning([_MARK, _OTHER_MARK])
+        )
+
+        # Dynamo drops `content: null`, and then refuses the request if the template needs the field.
+        # Such a template gets the stand-in with which it shows the tool call, and else an empty text.
+        self._missing_content: Message = {}
+        if shown(_tool_step(arguments)) is None:
+            with_text, with_null = (shown(_tool_step(arguments, content=c)) or "" for c in ("", None))
+            needs_null = "probed" in with_null and "probed" not in with_text
+            self._missing_content = {"content": None if needs_null else ""}
+
+    def extend(self, prepared: list[Message], message: Message) -> bool:
+        """Add `message` as the template should see it. False if it was joined to the last one."""
+        message = self._convert(message)
+        role = message["role"]
+        last_role = prepared[-1]["role"] if prepared else None
+        if role == "system" and self._demotes_system and last_role not in (None, "system"):
+            message, role = {**message, "role": "user"}, "user"
+        if role == last_role and {"system": self._demotes_system, "user": self._joins_users}.get(role):
+            prepared[-1] = _joined(prepared[-1], message)
+            return False
+        prepared.append(message)
+        return True
+
+    def _convert(self, message: Message) -> Message:
+        """`message` itself where nothing changes: it is kept for the next turn, and never modified."""
+        if message["role"] not in _ROLES or not _FIELDS.issuperset(message):
+            raise HandOver("message_field")
+        content = message.get("content")
+        if type(content) is list:
+            if any(part["type"] != "text" for part in content):
+                raise HandOver("media")
+            if content and not self._text_parts:
+                message = {**message, "content": "\n".join([part["text"] for part in content])}
+        elif self._text_parts and content is not None:
+            message = {**message, "content": [{"type": "text", "text": content}]}
+        if message["role"] != "assistant":
+            return message
+        if "tool_calls" in message and not self._raw_arguments:
+            message = {**message, "tool_calls": [_with_parsed_arguments(c) for c in message["tool_calls"]]}
+        if (reasoning := message.get("reasoning_content")) is not None:
+            if self._inlines_reasoning:
+                message = _with_inline_reasoning(message, reasoning)
+            elif self._joins_reasoning and type(reasoning) is list:
+                message = {**message, "reasoning_content": "\n".join(filter(None, reasoning))}
+        return message if "content" in message else {**message, **self._missing_content}
+
+
+def _joined(first: Message, second: Message) -> Message:
+    if not all(len(m) == 2 and type(m["content"]) is str and m["content"] for m in (first, second)):
+        raise HandOver("message_order")
+    return {**first, "content": f"{first['content']}\n\n{second['content']}"}
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if "function" not in call:
+        raise HandOver("message_field")
+    try:
+        return {
+            **call,
+            "function": {**call["function"], "arguments": parse_json(call["function"]["arguments"])},
+        }
+    except ValueError:
+        return call
+
+
+def _with_inline_reasoning(message: Message, reasoning: str | list[str]) -> Message:
+    segments = [reasoning] if isinstance(reasoning, str) else reasoning
+    if not (thoughts := "".join(f"<think>{segment}</think>" for segment in segments if segment)):
+        return message
+    content = message.get("content", "")
+    parts = type(content) is list
+    changed = {
+        **message,
+        "content": [{"type": "text", "text": thoughts}, *content] if parts else thoughts + content,
+    }
+    # Dynamo's map fills the gap that a removed key leaves with its last key.
+    keys = list(changed)
+    keys[keys.index("reasoning_content")] = keys[-1]
+    return {key: changed[key] for key in keys[:-1]}
