@@ -1,12 +1,49 @@
-// Byte-pair merging by a warp, in the reference's order: the lowest rank first, then the leftmost.
-// A merged symbol's number is its rank (dynamo_graphtok/tables/vocabulary.py), so the next merge is
-// the minimum of `merged symbol << bits | place`. A symbol stays at the place of its first byte.
+// Byte-pair merging by a warp. Each round makes every merge that the reference, going by the lowest
+// rank and then the leftmost place, is already sure to make: see dynamo_graphtok/tables/rivals.py.
+// A merged symbol's number is its rank.
+//
+//     symbols   _   t   o   k   e   n
+//     rank        3  90 380 150  15        `o k` and `k e` are above what their neighbours threaten
+//     round 1   _t      o   k   en
 #pragma once
 #include "tables.cuh"
 
-DEVICE u32 merge_key(const Buffers& b, u32 left, u32 right, u32 place, u32 place_bits) {
-    const u32 merged = find_pair(b.pairs, PAIR_SLOTS, left, right);
-    return merged == NONE ? NONE : merged << place_bits | place;
+// What two neighbouring symbols can do. Any rank from SYMBOL up means never.
+struct Pair {
+    u32 offer = NONE;  // merged symbol << 1 | waits for its strict turn
+    u32 threat_to_right = NONE;
+    u32 threat_to_left = NONE;
+};
+
+DEVICE Pair find_merge(const Buffers& b, u32 left, u32 right) {
+    const uint4 slot = find_pair(b.pairs, PAIR_SLOTS, left, right);
+    return {slot.z, slot.w, third_value(slot)};
+}
+
+DEVICE bool is_merge(u32 offer) { return offer >> 1 < SYMBOL; }
+
+// Whether no rival can come first. At equal ranks the left one wins.
+DEVICE bool is_unrivalled(u32 offer, u32 threat_from_left, u32 threat_from_right) {
+    return offer >> 1 < threat_from_left && offer >> 1 <= threat_from_right;
+}
+
+// A piece's least key is the reference's next merge.
+constexpr u32 PLACE_BITS = 9;
+static_assert(SYMBOL_BITS + 1 + PLACE_BITS < 32, "a key is a word");
+DEVICE u32 key_of(u32 offer, u32 place) { return is_merge(offer) ? offer << PLACE_BITS | place : NONE; }
+
+// The reference's next merge goes now; so do its other occurrences and the unrivalled, unless they wait.
+DEVICE bool is_ready(u32 offer, u32 place, bool unrivalled, u32 least_key) {
+    const bool at_once = !(offer & 1) && (unrivalled || offer == least_key >> PLACE_BITS);
+    return is_merge(offer) && (at_once || key_of(offer, place) == least_key);
+}
+
+// Ready pairs overlap only in a run of one symbol, where every second one merges. `unready` has the
+// lanes that break a run, and `carried` is 1 if the first lane's symbol is taken from the left.
+DEVICE bool merges_in_turn(u32 ready, u32 unready, u32 carried) {
+    const u32 lower = low_bits(lane_id()), broken = unready & lower;
+    const u32 earlier = broken ? __popc((ready & lower) >> (31 - __clz(broken))) : __popc(ready & lower) + carried;
+    return ready >> lane_id() & ~earlier & 1;
 }
 
 // The symbol at a byte before any merge, or NONE inside a character that is one symbol.
@@ -14,7 +51,7 @@ DEVICE u32 first_symbol(const Buffers& b, const u8* text, u32 position) {
     const u32 byte = text[position];
     if (!BY_CHARACTER) return byte;
     const u32 start = character_start(text, position);
-    const u32 symbol = find_pair(b.pairs, PAIR_SLOTS, CHARACTER, decode(four_bytes(text, start)));
+    const u32 symbol = __ldg(b.character_symbols + decode(four_bytes(text, start)));
     return symbol == NONE ? byte : start == position ? symbol : NONE;
 }
 
@@ -24,83 +61,9 @@ DEVICE u32 id_of(const Buffers& b, u32 symbol) {
     return id;
 }
 
-// Records the tokens that start at `position + i` for each bit i, where `lookup` counted none.
-DEVICE void add_starts(const Buffers& b, u32 position, u32 bits) {
-    const u64 spread = (u64)bits << position % 32;
-    for (u32 half = 0; half < 2; half++) {
-        const u32 word = position / 32 + half, part = (u32)(spread >> 32 * half);
-        if (!part) continue;
-        atomicOr(b.starts + word, part);
-        atomicAdd(b.counts + word / (TILE / 32), __popc(part));
-    }
+// Records more tokens in one word of `starts`.
+DEVICE void add_starts(const Buffers& b, u32 word, u32 bits) {
+    if (!bits) return;
+    atomicOr(b.starts + word, bits);
+    atomicAdd(b.counts + word / (TILE / 32), __popc(bits));
 }
-
-// Up to CAPACITY bytes in shared memory, merged by one warp. Every lane calls every method.
-template <u32 CAPACITY>
-struct Window {
-    static constexpr u32 PLACE_BITS = 9;
-    static_assert(CAPACITY <= 1 << PLACE_BITS && SYMBOL_BITS + PLACE_BITS + 1 <= 32, "keys and cells are words");
-
-    u32 cells[CAPACITY];  // bytes spanned << SYMBOL_BITS | symbol; 0 where no symbol starts
-    u32 keys[CAPACITY];
-    u16 previous[CAPACITY];
-
-    __device__ u32 symbol(u32 place) const { return cells[place] & low_bits(SYMBOL_BITS); }
-    __device__ u32 span(u32 place) const { return cells[place] >> SYMBOL_BITS; }
-
-    __device__ void load(const Buffers& b, const u8* text, u32 start, u32 length) {
-        __syncwarp();
-        for (u32 place = lane_id(); place < length; place += 32) {
-            const u32 first = first_symbol(b, text, start + place);
-            const u32 bytes = first < 256 ? 1 : utf8_length(text[start + place]);
-            cells[place] = first == NONE ? 0 : bytes << SYMBOL_BITS | first;
-        }
-        __syncwarp();
-        for (u32 place = lane_id(); place < length; place += 32) {
-            const u32 next = place + span(place);
-            const bool paired = next > place && next < length;
-            keys[place] = paired ? merge_key(b, symbol(place), symbol(next), place, PLACE_BITS) : NONE;
-            if (paired) previous[next] = place;
-        }
-        __syncwarp();
-    }
-
-    __device__ void merge(const Buffers& b, const u8* text, u32 start, u32 length) {
-        load(b, text, start, length);
-        for (;;) {
-            u32 best = NONE;
-            for (u32 place = lane_id(); place < length; place += 32) best = min(best, keys[place]);
-            best = __reduce_min_sync(FULL_WARP, best);
-            if (best == NONE) return;
-            const u32 merged = best >> PLACE_BITS, left = best & low_bits(PLACE_BITS);
-            const u32 right = left + span(left), next = right + span(right);
-
-            // Lane 0 ranks the new pair on the left, and lane 1 the one on the right.
-            const bool on_left = lane_id() == 0;
-            const bool ranks = lane_id() < 2 && (on_left ? left > 0 : next < length);
-            const u32 place = on_left && left ? previous[left] : left;
-            u32 key = NONE;
-            if (ranks) {
-                const u32 neighbour = symbol(on_left ? place : next);
-                key = merge_key(b, on_left ? neighbour : merged, on_left ? merged : neighbour, place, PLACE_BITS);
-            }
-            __syncwarp();
-            if (ranks || lane_id() == 1) keys[place] = key;
-            if (lane_id() == 2) {
-                cells[left] = (next - left) << SYMBOL_BITS | merged;
-                cells[right] = 0;
-                keys[right] = NONE;
-                if (next < length) previous[next] = left;
-            }
-            __syncwarp();
-        }
-    }
-
-    // Stores the ids that start in the 32 places from `first`, below `length`. Returns their bits.
-    __device__ u32 store_ids(const Buffers& b, u32 start, u32 first, u32 length) const {
-        const u32 place = first + lane_id();
-        const bool starts = place < length && cells[place];
-        if (starts) b.ids[start + place] = id_of(b, symbol(place));
-        return __ballot_sync(FULL_WARP, starts);
-    }
-};

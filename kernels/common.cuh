@@ -35,7 +35,7 @@ struct alignas(16) State {
     u32 nfc_ticket;
     u32 total;
     u32 blocks_done;
-    u32 room;  // copied from the mailbox, to spare `emit` a trip over the bus
+    u32 room;
     u32* output;
 };
 

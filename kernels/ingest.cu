@@ -1,7 +1,7 @@
-// Stage 1: brings the text from pinned host memory, and does all that can overlap with the transfer.
+// Brings the text from pinned host memory, and does all that can overlap with the transfer.
 //
-// Reads   mailbox, input
-// Writes  raw (END_BYTE after the text), state.size, state.failure for invalid UTF-8, state.needs_nfc.
+// Reads   input
+// Writes  raw (END_BYTE after the text), state.failure for invalid UTF-8, state.needs_nfc.
 //         Added tokens become aliases here, unless they can overlap: then `found` and `ids` get every
 //         candidate's length and alias, and `chains` picks among them.
 // A block owns a tile, and reads a margin on each side that is longer than any added token.
@@ -72,23 +72,11 @@ STAGE(ingest, 8) {
     __shared__ __align__(16) u8 result[SPAN];  // the window with aliases, or else the candidates' lengths
     __shared__ u32 covered[SPAN / 32];
     __shared__ u8 starts_added[256];
-    __shared__ u32 live_size;
     static_assert(THREADS == 256, "a thread for each first byte");
 
-    await_previous_stage();
     starts_added[threadIdx.x] = __ldg(b.added_branches + threadIdx.x) != 0;
-    if (threadIdx.x == 0) {
-        const Request request = b.mailbox->request;
-        live_size = request.size;
-        if (blockIdx.x == 0) {
-            b.state->size = request.size;
-            b.state->room = request.room;
-            b.state->output = request.output;
-        }
-    }
-    __syncthreads();
-    const u32 size = live_size;
-
+    await_previous_stage();
+    const u32 size = b.state->size;
     for (u32 tile = blockIdx.x; tile < tiles_for(size); tile += gridDim.x) {
         const u32 origin = tile * TILE - MARGIN;  // wraps below zero in the first tile
         if (threadIdx.x < SPAN / 16) {

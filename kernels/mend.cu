@@ -13,12 +13,12 @@
 //     window         TACA GAT    TA CC         shares TACA and TA
 //
 // A block owns a piece. Each warp mends a share of the seams in order, then shares join two by two.
-#include "bpe.cuh"
 #include "pieces.cuh"
+#include "window.cuh"
 
 constexpr u32 REACH = 16;  // bytes that the first window takes in on each side
-// Bytes that one warp merges again in a request. Past this the CPU is faster, and no text can look like a hang.
-constexpr u32 BUDGET = 1 << 19;
+// Rows that one warp merges in a request. Past this the CPU is faster, and no text can look like a hang.
+constexpr u32 BUDGET = 1 << 18;
 
 typedef Window<MEND_WINDOW> MendWindow;
 
@@ -32,25 +32,26 @@ DEVICE u32 token_start(const Buffers& b, u32 position) {
     return 32 * word + 31 - __clz(bits);
 }
 
-// Replaces the starts in [start, end) with those for which `starts_at(offset)` holds. Whole warp.
-template <typename Predicate>
-DEVICE void replace_starts(const Buffers& b, u32 start, u32 end, Predicate starts_at) {
+// Replaces the starts in [start, end) with those of `bits_of(word)`. Whole warp.
+template <typename Bits>
+DEVICE void replace_starts(const Buffers& b, u32 start, u32 end, Bits bits_of) {
     for (u32 word = start / 32 + lane_id(); 32 * word < end; word += 32) {
-        u32 range = 0, bits = 0;
-        for (u32 position = max(32 * word, start); position < min(32 * word + 32, end); position++) {
-            range |= 1u << position % 32;
-            bits |= (u32)starts_at(position - start) << position % 32;
-        }
-        const u32 old = starts_word(b, word) & range;
+        const u32 range = low_bits(end - 32 * word) & ~low_bits(max(start, 32 * word) - 32 * word);
+        const u32 old = starts_word(b, word) & range, bits = bits_of(word) & range;
         atomicXor(b.starts + word, old ^ bits);
         atomicAdd(b.counts + word / (TILE / 32), __popc(bits) - __popc(old));
     }
     __syncwarp();
 }
 
-DEVICE void keep_window(const Buffers& b, const MendWindow& window, u32 start, u32 end) {
-    for (u32 first = 0; first < end - start; first += 32) window.store_ids(b, start, first, end - start);
-    replace_starts(b, start, end, [&](u32 place) { return window.cells[place] != 0; });
+// Fills [start, end) with one token of `period` bytes. Whole warp.
+DEVICE void repeat_token(const Buffers& b, u32 id, u32 start, u32 period, u32 end) {
+    for (u32 position = start + period * lane_id(); position < end; position += 32 * period) b.ids[position] = id;
+    replace_starts(b, start, end, [&](u32 word) {
+        u32 bits = 0;
+        for (u32 bit = (start % period + period - 32 * word % period) % period; bit < 32; bit += period) bits |= 1u << bit;
+        return bits;
+    });
 }
 
 // The end of the last whole copy of the `period` bytes at `start`, up to `limit`. Whole warp.
@@ -65,13 +66,13 @@ DEVICE u32 end_of_repeats(const u8* text, u32 start, u32 period, u32 limit) {
     }
 }
 
-// The first token of the window, from `seam` on, that the right side has too; or NONE. Whole warp.
-DEVICE u32 shared_token(const Buffers& b, const MendWindow& window, u32 start, u32 seam, u32 end) {
+// The index of the window's first token from `seam` on that the right side has too, or NONE. Whole warp.
+DEVICE u32 shared_token(const Buffers& b, const MendWindow& window, u32 start, u32 tokens, u32 seam) {
     u32 shared = NONE;
-    for (u32 position = seam + lane_id(); position < end; position += 32) {
-        const u32 place = position - start;
-        if (window.cells[place] && is_start(b, position) && b.ids[position] == id_of(b, window.symbol(place)))
-            shared = min(shared, position);
+    for (u32 index = lane_id(); index < tokens; index += 32) {
+        const u32 position = start + window.offset(index);
+        if (position >= seam && is_start(b, position) && b.ids[position] == id_of(b, window.symbol(index)))
+            shared = min(shared, index);
     }
     return __reduce_min_sync(FULL_WARP, shared);
 }
@@ -83,12 +84,13 @@ DEVICE u32 mend_seam(const Buffers& b, const u8* text, MendWindow& window, u32& 
         const u32 start = token_start(b, seam - min(back, seam - low));
         u32 end = min(min(seam + ahead, start + MEND_WINDOW - 3), high);
         if (BY_CHARACTER && end < high) end = character_boundary(text, end);
-        if (end <= seam || (spent += end - start) > BUDGET) {
+        if (end <= seam || spent > BUDGET) {
             b.state->declined = STATUS_UNSETTLED_PIECE;
             break;
         }
-        window.merge(b, text, start, end - start);
-        const u32 first_id = id_of(b, window.symbol(0)), period = window.span(0);
+        const auto [tokens, rows] = window.merge(b, text, start, end - start);
+        spent += rows;
+        const u32 first_id = id_of(b, window.symbol(0));
         const bool shares_left = start == low || first_id == b.ids[start];
         __syncwarp();
         if (!shares_left) {
@@ -97,18 +99,18 @@ DEVICE u32 mend_seam(const Buffers& b, const u8* text, MendWindow& window, u32& 
         }
         back = REACH;
 
-        const bool repeats = start + period < end && window.cells[period] == window.cells[0];
-        const u32 run_end = repeats ? end_of_repeats(text, start, period, high) : 0;
+        const bool repeats = tokens > 1 && window.symbol(1) == window.symbol(0);
+        const u32 run_end = repeats ? end_of_repeats(text, start, window.offset(1), high) : 0;
         if (run_end > end) {
-            for (u32 position = start + period * lane_id(); position < run_end; position += 32 * period) b.ids[position] = first_id;
-            replace_starts(b, start, run_end, [&](u32 offset) { return offset % period == 0; });
+            repeat_token(b, first_id, start, window.offset(1), run_end);
             seam = run_end;
             continue;
         }
-        const u32 shared = shared_token(b, window, start, seam, end);
-        keep_window(b, window, start, min(shared, end));
-        if (shared != NONE) return shared;
-        seam = end;
+        const u32 shared = shared_token(b, window, start, tokens, seam);
+        seam = shared == NONE ? end : start + window.offset(shared);
+        window.store(b, start, min(shared, tokens));
+        replace_starts(b, start, seam, [&](u32 word) { return window.starts[word - start / 32]; });
+        if (shared != NONE) return seam;
     }
     return high;
 }

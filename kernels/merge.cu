@@ -3,12 +3,12 @@
 // Reads   the live text, the queues of misses
 // Writes  ids, and adds the new tokens to starts and counts
 // A warp takes one piece of more than 16 bytes, two of up to 16, or four of up to 8. The longest go
-// first, because a merge waits for the one before it and the longest piece sets the stage's time.
+// first, because they take the most rounds.
 //
 //     lanes    _  t  o  k  e  n  i  z  z  e
 //     merged   _token            iz    ze
-#include "bpe.cuh"
 #include "pieces.cuh"
+#include "window.cuh"
 
 template <u32 WIDTH>
 DEVICE u32 least_of_group(u32 value) {
@@ -22,28 +22,29 @@ template <u32 WIDTH>
 DEVICE void merge_in_lanes(const Buffers& b, const u8* text, const u32* queue, u32 task, u32 queued) {
     const u32 lane = lane_id(), place = lane % WIDTH, index = task * (32 / WIDTH) + lane / WIDTH;
     const u32 piece = index < queued ? queue[index] : 0, start = piece >> 8;
-    const u32 own_group = low_bits(WIDTH) << (lane - place), later_lanes = own_group & ~low_bits(lane + 1);
+    const u32 own_group = low_bits(WIDTH) << (lane - place);
     u32 symbol = place < (piece & 0xFF) ? first_symbol(b, text, start + place) : NONE;
-    u32 alive = __ballot_sync(FULL_WARP, symbol != NONE) & own_group;
-    u32 key = NONE;
-    bool stale = symbol != NONE;  // this lane's pair has changed
     for (;;) {
-        const u32 next = __ffs(alive & later_lanes) - 1;
+        const u32 alive = __ballot_sync(FULL_WARP, symbol != NONE) & own_group;
+        const u32 previous = 31 - __clz(alive & low_bits(lane)), next = __ffs(alive & ~low_bits(lane + 1)) - 1;
         const u32 neighbour = __shfl_sync(FULL_WARP, symbol, next & 31);
-        if (stale) key = next == NONE ? NONE : merge_key(b, symbol, neighbour, lane, 5);
-        const u32 best = least_of_group<WIDTH>(key);
-        if (WIDTH == 32 ? best == NONE : !__ballot_sync(FULL_WARP, best != NONE)) break;
-
-        const u32 left = best & 31;
-        stale = best != NONE && symbol != NONE && (lane == left || next == left);
-        if (best == NONE) continue;
-        const u32 right = __ffs(alive & ~low_bits(left + 1)) - 1;
-        alive &= ~(1u << right);
-        if (lane == left) symbol = best >> 5;
-        if (lane == right) symbol = key = NONE;
+        const Pair pair = symbol != NONE && next != NONE ? find_merge(b, symbol, neighbour) : Pair{};
+        const u32 from_left = __shfl_sync(FULL_WARP, pair.threat_to_right, previous & 31);
+        const u32 from_right = __shfl_sync(FULL_WARP, pair.threat_to_left, next & 31);
+        const bool unrivalled = is_unrivalled(pair.offer, previous == NONE ? NONE : from_left, from_right);
+        const u32 least_key = least_of_group<WIDTH>(key_of(pair.offer, place));
+        const u32 ready = __ballot_sync(FULL_WARP, is_ready(pair.offer, place, unrivalled, least_key));
+        if (!ready) {
+            if (symbol != NONE) b.ids[start + place] = id_of(b, symbol);
+            const u64 bits = (u64)(alive >> (lane - place)) << start % 32;
+            if (place < 2) add_starts(b, start / 32 + place, (u32)(bits >> 32 * place));
+            return;
+        }
+        const bool merges = merges_in_turn(ready & own_group, alive & ~ready, 0);
+        const u32 merging = __ballot_sync(FULL_WARP, merges);
+        if (merges) symbol = pair.offer >> 1;
+        if (previous != NONE && merging >> previous & 1) symbol = NONE;
     }
-    if (symbol != NONE) b.ids[start + place] = id_of(b, symbol);
-    if (place == 0) add_starts(b, start, alive >> lane);
 }
 
 STAGE(merge, 8) {
@@ -64,11 +65,8 @@ STAGE(merge, 8) {
         } else {
             const u32 start = b.misses_chunk[task] >> 8, length = b.misses_chunk[task] & 0xFF;
             auto& window = windows[warp_id()];
-            window.merge(b, text.bytes, start, length);
-            for (u32 first = 0; first < length; first += 32) {
-                const u32 bits = window.store_ids(b, start, first, length);
-                if (lane_id() == 0) add_starts(b, start + first, bits);
-            }
+            window.store(b, start, window.merge(b, text.bytes, start, length).tokens);
+            if (lane_id() < window.WORDS) add_starts(b, start / 32 + lane_id(), window.starts[lane_id()]);
         }
     }
 }

@@ -1,16 +1,37 @@
 // Cuts text that has no pre-tokenizer (Gemma) wherever no token can span two neighbouring characters.
-// BPE never merges across such a cut, so the pieces give the ids of the whole.
+// BPE never merges across such a cut, so the pieces give the ids of the whole. Runs of spaces are also
+// cut where their tokens are known to end, which lets indentation and the word after it be looked up.
 //
 // Reads   the live text
 // Writes  starts
 //
-//     text     _ f ( x ) _ _ y      _ is a space, which stands for U+2581
-//     starts   1 0 1 1 1 1 0 0
+//     text     _ i f ( x _ _ _ y      _ is a space, which stands for U+2581
+//     starts   1 0 0 1 1 1 0 0 1
 #include "tables.cuh"
 
-DEVICE u32 spaced(u32 point) { return point == 0x2581 ? ' ' : point; }
+constexpr u32 BAR = 0x2581, BAR_LAST_BYTE = 0x81;
+constexpr u32 FURTHEST_RUN = 1024;  // a run is not followed back further than this
+constexpr u64 EIGHT_SPACES = 0x2020202020202020ull;
 
-// Mirrors `_join_bits` in dynamo_graphtok/tables/vocabulary.py.
+DEVICE u32 spaced(u32 point) { return point == BAR ? ' ' : point; }
+
+// How many spaces end at this group's start, or NONE if that is not the whole run.
+DEVICE u32 spaces_before(const u8* text, u32 position) {
+    u32 start = position;
+    while (start && *(const u64*)(text + start - GROUP) == EIGHT_SPACES)
+        if (position - (start -= GROUP) > FURTHEST_RUN) return NONE;
+    while (start && text[start - 1] == ' ') start--;
+    return start && text[start - 1] == BAR_LAST_BYTE ? NONE : position - start;
+}
+
+// Whether a token of spaces ends after this many of them. A lone space may yet join what follows.
+DEVICE bool ends_run_token(u32 spaces, bool run_goes_on) {
+    if (!SPACE_RUN || !spaces || spaces == NONE) return false;
+    const u32 rest = spaces % max(SPACE_RUN, 1u);
+    return rest == 0 || (rest > 1 && !run_goes_on);
+}
+
+// Mirrors `_join_bits` in dynamo_graphtok/tables/characters.py.
 DEVICE bool may_join(const Buffers& b, u32 left, u32 right) {
     const u32 bit = (left | right) < 128 ? left << 7 | right : (u32)(mix(left, right) >> (64 - JOIN_BITS)) | 1 << 14;
     return __ldg(b.joins + bit / 8) >> bit % 8 & 1;
@@ -25,13 +46,16 @@ STAGE(split_pairs, 8) {
         const u32 next = *(const u32*)(text.bytes + position + GROUP);
         const u32 start = position ? character_start(text.bytes, position - 1) : NONE;
         u32 previous = start == NONE ? NONE : spaced(decode(four_bytes(text.bytes, start))), bits = 0;
+        u32 spaces = spaces_before(text.bytes, position);
 #pragma unroll
         for (u32 index = 0; index < GROUP; index++) {
             const u32 lead = byte_of(word, index);
             const u32 point = lead >= ALIAS_LEAD ? NONE : spaced(decode(four_bytes(word, next, index)));
-            const bool joined = may_join(b, previous, point) && previous != NONE && point != NONE;
+            const bool joined = may_join(b, previous, point) && previous != NONE && point != NONE &&
+                                !ends_run_token(spaces, point == ' ');
             bits |= (!is_continuation(lead) && !joined) << index;
             previous = is_continuation(lead) ? previous : point;
+            spaces = lead == ' ' ? spaces + (spaces != NONE) : lead == BAR_LAST_BYTE ? NONE : 0;
         }
         store_starts(b, position, text.size, bits);
     }

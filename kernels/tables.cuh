@@ -7,14 +7,18 @@ DEVICE u64 mix(u32 first, u32 second, u32 third = 0, u32 fourth = 0) {
     return (sum ^ sum >> 32) * MULTIPLIER_4;
 }
 
-// The value stored for (left, right), or NONE.
-DEVICE u32 find_pair(const u64* table, u32 slots, u32 left, u32 right) {
-    const u64 hash = mix(left, right), key = (u64)left << SYMBOL_BITS | right;
-    const u64 one = __ldg(table + __umulhi((u32)(hash >> 32), slots));
-    const u64 other = __ldg(table + __umulhi((u32)hash, slots));
-    const u64 entry = one >> SYMBOL_BITS == key ? one : other;
-    return entry >> SYMBOL_BITS == key ? (u32)entry & low_bits(SYMBOL_BITS) : NONE;
+constexpr u32 SYMBOL = (1u << SYMBOL_BITS) - 1;  // a mask, and the number that no symbol has
+
+// The slot that holds (left, right), or all ones.
+DEVICE uint4 find_pair(const uint4* table, u32 slots, u32 left, u32 right) {
+    const u64 hash = mix(left, right);
+    const uint4 one = __ldg(table + __umulhi((u32)(hash >> 32), slots));
+    const uint4 other = __ldg(table + __umulhi((u32)hash, slots));
+    const auto holds = [&](const uint4& slot) { return !(((slot.x ^ left) | (slot.y ^ right)) & SYMBOL); };
+    return holds(one) ? one : holds(other) ? other : uint4{NONE, NONE, NONE, NONE};
 }
+
+DEVICE u32 third_value(const uint4& slot) { return slot.x >> SYMBOL_BITS | slot.y >> SYMBOL_BITS << (32 - SYMBOL_BITS); }
 
 // Word `index` of the piece at `start`, zero past its end.
 DEVICE u32 piece_word(const u8* text, u32 start, u32 length, u32 index) {

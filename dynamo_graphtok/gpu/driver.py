@@ -27,7 +27,9 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def _attribute(device: cu.CUdevice, name: str) -> int:
-    return _call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+    return _call(
+        cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
+    )
 
 
 def _capability(device: cu.CUdevice) -> int:

@@ -103,14 +103,12 @@ class Plan:
         }
 
     def launches(self, bucket: int, multiprocessors: int) -> list[Launch]:
-        return [
-            Launch(
-                stage["name"],
-                min(bucket // stage["bytes_per_block"] + 1, stage["blocks_per_sm"] * multiprocessors),
-                self.constants["THREADS"],
-            )
-            for stage in self._stages
-        ]
+        def blocks(stage: dict[str, Any]) -> int:
+            if "bytes_per_block" not in stage:
+                return 1
+            return min(bucket // stage["bytes_per_block"] + 1, stage["blocks_per_sm"] * multiprocessors)
+
+        return [Launch(stage["name"], blocks(stage), self.constants["THREADS"]) for stage in self._stages]
 
     def slots_within(self, memory_bytes: int) -> tuple[list[list[int]], int]:
         """The buckets of each slot that fits the cap, and the memory taken with them.

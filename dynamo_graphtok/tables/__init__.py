@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..spec import Spec, Splitter
-from . import added, automata, hashing, nfc, vocabulary
+from . import added, automata, characters, hashing, nfc, rivals, vocabulary
 from .rules import Kind
 
 
@@ -23,7 +23,7 @@ def _add_vocabulary(tables: Tables, spec: Spec, longest_word: int) -> None:
     vocab = vocabulary.build(spec, longest_word)
     # Entries that start like an alias are not UTF-8, so no piece of real text can equal one.
     words, spellings = hashing.word_table(vocab.words | tokens.words)
-    pairs = hashing.pair_table(vocab.pairs)
+    pairs = hashing.pair_table(rivals.pair_rows(vocab.merges, len(vocab.symbol_ids)))
     tables.arrays.update(
         added_nodes=tokens.nodes,
         added_branches=tokens.branches,
@@ -31,7 +31,6 @@ def _add_vocabulary(tables: Tables, spec: Spec, longest_word: int) -> None:
         spellings=spellings,
         pairs=pairs,
         symbol_ids=vocab.symbol_ids,
-        joins=vocab.joins,
     )
     tables.constants.update(
         LONGEST_ADDED=tokens.longest,
@@ -41,11 +40,12 @@ def _add_vocabulary(tables: Tables, spec: Spec, longest_word: int) -> None:
         SYMBOL_BITS=hashing.SYMBOL_BITS,
         INLINE_BYTES=hashing.INLINE_BYTES,
         FOLD=hashing.FOLD,
-        CHARACTER=vocabulary.CHARACTER,
         DROPPED=vocabulary.DROPPED,
-        JOIN_BITS=vocabulary.JOIN_BITS,
         **{f"MULTIPLIER_{index}": value for index, value in enumerate(hashing.MULTIPLIERS)},
     )
+    if vocab.characters:
+        tables.arrays.update(character_symbols=vocab.characters.symbols, joins=vocab.characters.joins)
+        tables.constants.update(JOIN_BITS=characters.JOIN_BITS, SPACE_RUN=vocab.characters.space_run)
 
 
 def _add_splitting(tables: Tables, spec: Spec) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import Uncovered
 
-SYMBOL_BITS = 21  # a pair entry holds left, right and value in one 64-bit word
+SYMBOL_BITS = 21  # of a symbol or a code point
 INLINE_BYTES = 12  # a word entry holds this much text itself
 MULTIPLIERS = (
     0x9E3779B97F4A7C15,
@@ -54,11 +54,19 @@ def _place(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     raise Uncovered("vocabulary that does not hash")
 
 
-def pair_table(rows: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """Rows of (left, right, value) -> slots. An empty slot is all ones."""
-    left, right, value = rows.astype(np.uint64).T
-    entries = (left << SYMBOL_BITS | right) << SYMBOL_BITS | value
-    return np.append(entries, ~np.uint64(0))[_place(mix(left, right))]
+def pair_table(rows: NDArray[np.integer]) -> NDArray[np.uint32]:
+    """Rows of (left, right, up to three values) -> slots of four words. An empty slot is all ones.
+
+    A slot is (left, right, first value, second value), and the third value is split over the
+    bits that left and right do not use.
+    """
+    left, right, *values = rows.astype(np.uint32).T
+    first, second, third = *values, *[np.zeros_like(left)] * (3 - len(values))
+    spare = 32 - SYMBOL_BITS
+    entries = np.column_stack(
+        [left | third << SYMBOL_BITS, right | third >> spare << SYMBOL_BITS, first, second]
+    )
+    return np.vstack([entries, np.full((1, 4), 0xFFFFFFFF, np.uint32)])[_place(mix(left, right))]
 
 
 def word_table(words: dict[bytes, int]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:

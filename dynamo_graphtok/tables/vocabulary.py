@@ -1,4 +1,4 @@
-"""The merge table and the whole-word table.
+"""The merges that can happen, and the pieces that can be looked up whole.
 
 Whatever its context, a token is built by the merges that build it from its own text alone. So BPE
 is run here on every entry: an entry that it reproduces may be looked up whole, and its last merge is
@@ -15,21 +15,21 @@ from numpy.typing import NDArray
 
 from ..errors import Uncovered
 from ..spec import Spec, Splitter
-from .hashing import SYMBOL_BITS, mix
+from . import characters
+from .characters import BAR, SPACE, Characters
+from .hashing import SYMBOL_BITS
+from .unicode import CODE_POINTS, points_of
 
-CHARACTER = (1 << SYMBOL_BITS) - 2  # the pair (CHARACTER, code point) gives a character's symbol
 DROPPED = 0xFFFFFFFF  # the id of a byte that the vocabulary lacks
-JOIN_BITS = 20
 _NO_MERGE = np.iinfo(np.int32).max
-_BAR, _SPACE = 0x2581, 0x20
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    pairs: NDArray[np.int64]  # rows of (left symbol, right symbol, merged symbol)
+    merges: NDArray[np.int64]  # rows of (left symbol, right symbol, merged symbol)
     symbol_ids: NDArray[np.uint32]
     words: dict[bytes, int]  # pieces that are known to be one token
-    joins: NDArray[np.uint8]  # Gemma: a bit for each two characters that a token may span
+    characters: Characters | None  # where BPE starts from characters and not bytes
 
 
 class _Merges:
@@ -80,21 +80,9 @@ def _last_merges(
     return np.column_stack([ids[order], merges.result[ranks[order, 0]]])
 
 
-def _join_bits(characters: NDArray[np.uint32], inside: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """Marks each character that is `inside` a token with the one before it. ASCII pairs have bits of
-    their own; a bit shared by other pairs only keeps a piece longer than it need be."""
-    spaced = np.where(characters == _BAR, _SPACE, characters)
-    left, right = spaced[:-1][inside[1:]], spaced[1:][inside[1:]]
-    hashed = mix(left, right) >> (64 - JOIN_BITS) | 1 << 14
-    bits = np.zeros(1 << JOIN_BITS, np.bool_)
-    bits[np.where((left | right) < 128, left << 7 | right, hashed)] = True
-    return np.packbits(bits, bitorder="little")
-
-
-def _characters(entries: list[bytes]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+def _code_points(entries: list[bytes]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
     texts = [entry.decode() for entry in entries]
-    characters = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
-    return characters, np.fromiter(map(len, texts), np.int64, len(texts))
+    return points_of("".join(texts)), np.fromiter(map(len, texts), np.int64, len(texts))
 
 
 def build(spec: Spec, longest_word: int) -> Vocabulary:
@@ -103,12 +91,12 @@ def build(spec: Spec, longest_word: int) -> Vocabulary:
     byte_ids = np.array(spec.byte_ids, np.int32)
     by_character = spec.splitter is Splitter.GEMMA
     if by_character:
-        units, lengths = _characters(entries)
-        unit_ids = np.full(0x110000, -1, np.int32)
+        units, lengths = _code_points(entries)
+        unit_ids = np.full(CODE_POINTS, -1, np.int32)
         unit_ids[units[(np.cumsum(lengths) - 1)[lengths == 1]]] = entry_ids[lengths == 1]
-        if unit_ids[_BAR] < 0:
+        if unit_ids[BAR] < 0:
             raise Uncovered("vocabulary without U+2581")
-        unit_ids[_SPACE] = -1  # the normalizer leaves no space for an entry to match
+        unit_ids[SPACE] = -1  # the normalizer leaves no space for an entry to match
         alphabet = np.flatnonzero(unit_ids >= 0)
     else:
         units = np.frombuffer(b"".join(entries), np.uint8).astype(np.uint32)
@@ -118,32 +106,24 @@ def build(spec: Spec, longest_word: int) -> Vocabulary:
     merges = _last_merges(_Merges(spec.merges), unit_ids[units], lengths)
     symbol_ids = np.concatenate([byte_ids, unit_ids[alphabet], merges[:, 2]])
     top_id = max(entry_ids.max(initial=0), byte_ids.max(), *(token.id for token in spec.added))
-    if len(symbol_ids) >= CHARACTER or top_id >= 1 << 24:
+    if len(symbol_ids) >= (1 << SYMBOL_BITS) - 1 or top_id >= 1 << 24:
         raise Uncovered("vocabulary too large")
-    symbol_of = np.full(top_id + 2, -1)  # the spare last place takes the dropped bytes
+    symbol_of = np.full(top_id + 2, -1)
     symbol_of[symbol_ids] = np.arange(len(symbol_ids))
+    symbol_of[-1] = -1  # the spare last place is for id -1: a byte or character that has none
     pairs = symbol_of[merges]
 
     reproduced = symbol_of[entry_ids] >= 0
     usable = (reproduced | spec.whole_word) & (lengths > 0)
     if (usable & ~reproduced & (lengths > longest_word)).any():
         raise Uncovered(f"whole word over {longest_word} bytes")
-    joins = np.zeros(0, np.uint8)
+    tables = None
     if by_character:
-        inside = np.repeat(reproduced, lengths)
-        inside[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
-        joins = _join_bits(units, inside)
-        unit_ids[_SPACE] = unit_ids[_BAR]
-        alphabet = np.append(alphabet, _SPACE)
-        spelled = np.column_stack(
-            [np.full(len(alphabet), CHARACTER), alphabet, symbol_of[unit_ids[alphabet]]]
-        )
-        pairs = np.concatenate([pairs, spelled])
-        bar = chr(_BAR).encode()
-        entries = [entry.replace(bar, b" ") for entry in entries]
+        tables = characters.build(units, lengths, reproduced, symbol_of[unit_ids], pairs)
+        entries = [entry.replace(chr(BAR).encode(), b" ") for entry in entries]
     words = {
         entry: token
         for entry, token, wanted in zip(entries, spec.vocab.values(), usable.tolist(), strict=True)
         if wanted and len(entry) <= longest_word
     }
-    return Vocabulary(pairs, symbol_ids.astype(np.uint32), words, joins)
+    return Vocabulary(pairs, symbol_ids.astype(np.uint32), words, tables)
