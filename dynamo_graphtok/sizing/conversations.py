@@ -9,7 +9,7 @@ from .figures import COLD_SHARE, MEDIAN_OUTPUT_TOKENS, TRACELAB, spread
 from .traffic import COLD_START, COMPACTION, NEXT_TURN, OPENING, REWIND, Request, Traffic, fresh_mark
 
 BAND = 0.1  # a conversation stays this close to its length
-_SUMMARY = b" The earlier turns were compacted."
+_SUMMARY = b" The earlier turns were compacted into summary "
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Conversations:
         """A new history of full length. A compaction keeps the task; a cold start, only the system prompt."""
         if kind == COLD_START:
             conversation.task = fresh_mark(self._rng)
-        note = _SUMMARY if kind == COMPACTION else b""
+        note = _SUMMARY + fresh_mark(self._rng) if kind == COMPACTION else b""
         task = b',{"role":"user","content":"Task %b: make the tests pass.%b"}' % (conversation.task, note)
         bottom, tokens = conversation.length * (1 - BAND), self._material.fixed_tokens
         conversation.base_tokens, history = self._fill(tokens, bottom)

@@ -21,7 +21,6 @@ from .figures import TRACELAB
 MARK = "604718293"
 _TURNS = 1200  # about 5 MB: more than a million-token conversation uses
 _CORPUS_CHARACTERS = 8_000_000
-_CHARACTERS_PER_TOKEN = 4.2
 _TURN_FRAMING = 40  # the tokens of a turn that are not corpus text
 _MESSAGE_TOKENS, _CALL_TOKENS = 6, 12  # what templates add, roughly
 _TOOLS = {
@@ -72,11 +71,13 @@ def build(
     rng = random.Random(seed)
     text = _read_corpus(corpus, rng)
     tail = math.sqrt(2 * math.log(TRACELAB["turn_tokens_mean"] / TRACELAB["turn_tokens_median"]))
+    sample = "".join(text[start : start + 500] for start in range(0, len(text), len(text) // 100))
+    characters_per_token = len(sample) / len(encoder.encode(sample, add_special_tokens=False))
     position = 0
 
     def take(tokens: float) -> str:
         nonlocal position
-        length = round(max(tokens, 2) * _CHARACTERS_PER_TOKEN)
+        length = round(max(tokens, 2) * characters_per_token)
         if position + length > len(text):
             position = rng.randrange(max(1, len(text) - length))
         position += length

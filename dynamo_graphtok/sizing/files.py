@@ -2,6 +2,7 @@
 
 import gzip
 import lzma
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ def lines(path: Path) -> Iterator[str]:
             yield from file
     except UnicodeDecodeError:
         raise SizingError(f"{path} is not UTF-8 text: save it with the encoding UTF-8") from None
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise SizingError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 

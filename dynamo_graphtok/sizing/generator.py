@@ -21,6 +21,7 @@ from . import workload
 from .errors import SizingError
 from .samples import Sample
 from .traffic import Traffic
+from .tuning import KEEP_HEAP
 from .wire import Channel
 
 _SILENCE_SECONDS = 180  # they report four times a second, but may first have gigabytes of text to join
@@ -59,7 +60,7 @@ class Generator:
         env = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
         search_path = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
         env |= {"HOME": str(self._log.parent), "PYTHONPATH": os.pathsep.join(search_path)}
-        env["OPENBLAS_NUM_THREADS"] = "1"
+        env |= {"OPENBLAS_NUM_THREADS": "1", **KEEP_HEAP}
         with theirs, self._log.open("ab") as log:
             process = subprocess.Popen(
                 command,

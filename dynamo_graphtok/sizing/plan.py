@@ -16,7 +16,15 @@ from .usage import read_gpu
 # More ids than stock Dynamo's default cache of 64 MiB holds, even with a process on every core.
 _LIVE_TOKENS_PER_CORE = 20_000_000
 _LONGEST_TRIAL = 10  # times --duration, when a slow trial is extended to --min-requests
-_LOCAL_ONLY = ("frontends", "workers", "replicas", "graphtok_flag", "stock_settings", "generator_cores")
+_LOCAL_ONLY = (
+    "frontends",
+    "workers",
+    "replicas",
+    "graphtok_flag",
+    "stock_settings",
+    "generator_cores",
+    "chat_template",
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,7 @@ class Plan:
             "worker_cores": len(cores.workers) if cores else None,
             "generator_cores": len(cores.generator) if cores else None,
             "workers_share_generator_cores": bool(cores and cores.workers == cores.generator),
+            "chat_template": self.flags.chat_template and self.flags.chat_template.name,
             "workers": self.workers,
             "locust_processes": self.locust_processes,
             "token_ms": self.flags.token_ms if cores else None,

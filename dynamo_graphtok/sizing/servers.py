@@ -1,15 +1,18 @@
 """The frontends that `capacity` compares, each started on the same cores with the same workers."""
 
 import contextlib
+import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..local import Cluster, Model, Script, ScriptedWorker
+from ..local import Cluster, ClusterError, Model, Script, ScriptedWorker
 from .corpus import load_tokenizer
 from .errors import SizingError
-from .tuning import StockSettings
+from .tuning import KEEP_HEAP, StockSettings
 
+_START_SECONDS = 120
 _SENTENCE = "The test fails because the parser drops the last line, so I will read that function first. "
 
 
@@ -42,8 +45,20 @@ class Server:
     workers: list[ScriptedWorker] = field(default_factory=list)
 
     def wait_ready(self) -> None:
-        if self.cluster:
-            self.cluster.wait_ready(timeout=180)
+        deadline = time.monotonic() + _START_SECONDS
+        while self.cluster:
+            try:
+                return self.cluster.wait_ready(timeout=1)
+            except ClusterError:
+                self.check()
+                # Dynamo never stops retrying a model, such as one whose tokenizer fastokens cannot load.
+                logs = "".join(process.log() for process in self.cluster.processes)
+                if refusal := re.search(r"Model materialization failed.*attempt=2.*error=(.*)", logs):
+                    raise SizingError(f"it cannot load the model: {refusal[1]}") from None
+                if time.monotonic() > deadline:
+                    raise SizingError(
+                        f"not ready in {_START_SECONDS} s\n{self.cluster.log_tails()}"
+                    ) from None
 
     def check(self) -> None:
         """Raises if a process has died."""
@@ -64,7 +79,8 @@ def local(
 ) -> Iterator[Server]:
     """Starts the processes, and leaves waiting for them to the caller, who has work to do meanwhile."""
     # Stock with its defaults sends ids as a list. Every other frontend packs them.
-    with Cluster(env={} if frontend == "stock" else {"DYN_TOKEN_IDS_AS_BYTES": "1"}) as cluster:
+    packed = {} if frontend == "stock" else {"DYN_TOKEN_IDS_AS_BYTES": "1"}
+    with Cluster(env={"DYN_LOG": "warn", **packed}) as cluster:
         flags = ["--router-mode", "kv"]
         if frontend == "stock":
             started = [cluster.frontend(stock=True, flags=flags, cpus=cores.frontend)]
@@ -85,7 +101,7 @@ def local(
             started = [cluster.frontend(replicas=settings["processes"], flags=flags, cpus=cores.frontend)]
         # One core each keeps a worker's runtime to one thread, which costs the least.
         shares = _shares(cores.workers, workers)
-        scripted = [cluster.scripted_worker(model, cpus=cpus) for cpus in shares]
+        scripted = [cluster.scripted_worker(model, cpus=cpus, env=KEEP_HEAP) for cpus in shares]
         yield Server(
             [f"{url}/v1/chat/completions" for each in started for url in each.urls],
             {

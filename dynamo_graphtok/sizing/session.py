@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..local import Model
-from . import servers
+from . import files, servers
 from .errors import SizingError
 from .figures import MEDIAN_OUTPUT_TOKENS
 from .generator import Generator
@@ -34,7 +34,8 @@ class Session:
             self.rig.lead_in = (traffic.output_tokens or MEDIAN_OUTPUT_TOKENS) * token_seconds
         if traffic != self._open:
             self.rig.generator.open(traffic, self._server.urls, flags.header, flags.timeout)
-            self._server.wait_ready()
+            if self._open is None:
+                self._server.wait_ready()
             self._warm_up = _usable(self.rig.warm_up(flags.warm_up, 3 * self._parallel))
             self._open = traffic
         return self._warm_up
@@ -57,7 +58,8 @@ def start(plan: Plan, frontend: str, settings: Record) -> Iterator[Session]:
     with contextlib.ExitStack() as stack:
         server = servers.Server(flags.url, {"frontend": flags.server_pid} if flags.server_pid else {})
         if cores:
-            model = Model(flags.model, flags.tokenizer, context_length=2 * MAX_CONTEXT)
+            template = "".join(files.lines(flags.chat_template)) if flags.chat_template else None
+            model = Model(flags.model, flags.tokenizer, 2 * MAX_CONTEXT, chat_template=template)
             server = stack.enter_context(servers.local(frontend, settings, model, cores, plan.workers))
         generator = stack.enter_context(Generator(plan.locust_processes, cores.generator if cores else None))
         gpu = plan.idle_gpu if frontend == "graphtok-gpu" else None

@@ -8,7 +8,7 @@ from .errors import SizingError
 
 _CACHE_MIB_PER_CORE = 1024  # what GraphTok's frontend has by default
 # glibc otherwise returns each request's large buffers to the kernel, and faults them in again.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 Context = TypeVar("Context", bound=Hashable)
 
@@ -24,7 +24,7 @@ class StockSettings:
         cache = (
             {"DYN_TOKENIZER_CACHE_BYTES": str(cache_bytes)} if cache_bytes else {"DYN_TOKENIZER_CACHE": "0"}
         )
-        return cache | (_KEEP_HEAP if self.keep_heap else {})
+        return cache | (KEEP_HEAP if self.keep_heap else {})
 
 
 def first_settings(cores: int, fixed: Mapping[str, Any]) -> StockSettings:

@@ -94,10 +94,11 @@ def _p99_chart(scenario: Scenario, scenarios: Sequence[Scenario]) -> str:
         for trial in own:
             least, most = trial["ttft_p99_interval_s"]
             at, p99 = x(trial["rate"]), trial["ttft_p99_s"]
+            outcome = "passed" if trial["verdict"] == PASS else "failed"
             label = f"{finding.name}: {number(trial['rate'])} req/s, P99 {seconds(p99)}, {trial['verdict']}"
             marks.append(
                 f'<path class="interval" d="M{at} {y(least)}V{y(most or trial["ttft_max_s"])}"/>'
-                f'<circle class="{"" if trial["verdict"] == PASS else "failed"}" cx="{at}" cy="{y(p99)}" r="4">'
+                f'<circle class="{outcome}" cx="{at}" cy="{y(p99)}" r="4">'
                 f"<title>{escape(label)}</title></circle>"
             )
         marks.append("</g>")

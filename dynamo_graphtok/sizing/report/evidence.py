@@ -185,11 +185,14 @@ def _facts(finding: Finding) -> list[str]:
     if how["urls"]:
         server = f"Server: {', '.join(how['urls'])}, model {traffic['model']}, with whatever workers it has."
     else:
-        sharing = "the same" if how["workers_share_generator_cores"] else "another"
+        locust = f"{counted(how['generator_cores'], 'core')} more"
+        if how["workers_share_generator_cores"]:
+            locust = "the same cores"
         server = (
-            f"Server: Dynamo on loopback, KV router. {counted(how['workers'], 'scripted worker')} on "
-            f"{counted(how['worker_cores'], 'core')} streamed a token every {how['token_ms']:g} ms, with no KV "
-            f"events and no tool parser; Locust had {sharing} {counted(how['generator_cores'], 'core')}."
+            "Server: Dynamo on loopback, with the KV router and no request log. "
+            f"{counted(how['workers'], 'scripted worker')} on "
+            f"{counted(how['worker_cores'], 'core')} streamed a token every {how['token_ms']:g} ms, with no "
+            f"KV events and no tool parser. Locust had {locust}."
         )
     if traffic["requests"]:
         text = f"requests replayed from {traffic['requests']}"

@@ -1,0 +1,52 @@
+"""A small OpenAI-compatible server that misbehaves on request."""
+
+import contextlib
+import json
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def chunk(delta, finish=None):
+    event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+    return f"data: {json.dumps(event)}\n\n".encode()
+
+
+ROLE, TOKEN = chunk({"role": "assistant", "content": ""}), chunk({"content": "Hi"})
+END = chunk({}, "stop") + b'data: {"choices": [], "usage": {"prompt_tokens": 77}}\n\ndata: [DONE]\n\n'
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append((self.path, dict(self.headers), body))
+        with contextlib.suppress(ConnectionError):
+            self.server.reply(self, body)
+
+    def stream(self, *steps, status=200, end=True):
+        """Bytes are sent as chunks, and numbers are pauses."""
+        self.send_response(status)
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for step in steps:
+            if isinstance(step, bytes):
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(step), step))
+            else:
+                time.sleep(step)
+        if end:
+            self.wfile.write(b"0\r\n\r\n")
+        self.close_connection = not end
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def __init__(self, reply):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.reply, self.requests = reply, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
