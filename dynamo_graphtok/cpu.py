@@ -39,11 +39,37 @@ def load_fastokens(source: bytes) -> fastokens.Tokenizer:
     return fastokens.Tokenizer.from_json_str(source.decode())
 
 
+def _can_overlap(first: list[bytes], second: list[bytes]) -> bool:
+    """Whether a token of `second` can start inside a token of `first`."""
+    whole = set(second)
+    starts = {token[:end] for token in second for end in range(1, len(token) + 1)}
+    for token in first:
+        for start in range(len(token)):
+            end = start + 1
+            while end <= len(token) and token[start:end] in starts:
+                if end == len(token) or token[start:end] in whole:
+                    return True
+                end += 1
+    return False
+
+
+def _check_added_tokens(library: fastokens.Tokenizer, spec: Spec) -> None:
+    """fastokens matches all added tokens in one pass, and trusts the ids that the file gives them."""
+    early, late = ([token.text for token in spec.added if token.late is kind] for kind in (False, True))
+    if early and late and (_can_overlap(early, late) or _can_overlap(late, early)):
+        raise ValueError("added tokens overlap that the reference matches in different passes")
+    ids = library.encode_batch_flat([token.text.decode() for token in spec.added])[0]
+    if np.frombuffer(ids, np.uint32).tolist() != [token.id for token in spec.added]:
+        raise ValueError("it numbers the added tokens differently")
+
+
 class FastEngine:
     name = "cpu"
     quick_bytes = PART_BYTES
 
     def __init__(self, library: fastokens.Tokenizer, reference: Reference, spec: Spec, cuts: Cuts) -> None:
+        """Raises `ValueError` for a tokenizer on which fastokens is known to go wrong."""
+        _check_added_tokens(library, spec)
         self._library = library
         self._reference = reference
         self._cuts = cuts

@@ -34,6 +34,7 @@ _LIKELY = (
     rb"[^\t-\r ](?= )|[A-Za-z](?=[^A-Za-z'\x80-\xff])|[0-9](?=[^0-9\x80-\xff])"
     rb"|[\x80-\xbf](?=[\x00-\x7f]|\xe2\x80|\xe3\x80|\xef\xbc|\xe0\xa5[\xa4\xa5])"
 )
+_SCAN_BYTES = 16 << 10  # a search holds the GIL, so keep each one short
 _LINE_START = rb"|\n(?=[^\n])"
 
 
@@ -95,11 +96,14 @@ class Cuts:
     def first(self, data: bytes, start: int, end: int) -> int | None:
         """A cut near `start`, with both of its characters inside `data[start:end]`."""
         position = start
-        while match := self._likely(data, position, end):
-            cut = match.end()
-            if self._is_safe(data, cut, start, end):
+        while position < end:
+            match = self._likely(data, position, min(end, position + _SCAN_BYTES + 3))
+            if match is None:
+                position += _SCAN_BYTES
+            elif self._is_safe(data, cut := match.end(), start, end):
                 return cut
-            position = cut + (cut - start) // 64  # stride through a long run of false leads
+            else:
+                position = cut + (cut - start) // 64  # stride through a long run of false leads
         return None
 
     def last(self, data: bytes, start: int, end: int) -> int | None:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from .cpu import CpuEngine, ReferenceEngine
 from .errors import Declined, DeviceError, Uncovered
 from .model import Model
@@ -129,7 +131,7 @@ class Engines:
         import torch
 
         def upload(ids: Sequence[int] | Ids) -> torch.Tensor:
-            return torch.tensor(ids, dtype=torch.int32, device=f"cuda:{self._ordinal}")
+            return torch.from_numpy(np.array(ids, np.int32)).to(f"cuda:{self._ordinal}")
 
         gpu, reason = self.gpu, self.no_gpu.reason
         if gpu is not None and len(data) > gpu.max_bytes:

@@ -64,7 +64,13 @@ class HuggingFaceReference:
         mask = wrapped.special_tokens_mask
         start = mask.index(0) if 0 in mask else 0
         end = start + len(plain)
-        if not plain or mask.count(0) != len(plain) or wrapped.ids[start:end] != plain:
+        places = wrapped.offsets[start:end]  # out of order if a template repeats the text
+        if (
+            not plain
+            or mask.count(0) != len(plain)
+            or wrapped.ids[start:end] != plain
+            or places != sorted(places)
+        ):
             raise Uncovered("post-processor that does more than put ids around the text")
         return tuple(wrapped.ids[:start]), tuple(wrapped.ids[end:])
 

@@ -55,7 +55,7 @@ class ConversationCache:
                 best = repair
             if best.kept * 8 >= len(text) * 7:
                 break
-        if best is not None and best.kept * 8 >= len(text):
+        if best is not None and best.kept * 8 > len(text):
             return best
         with self._lock:
             self.misses += 1
