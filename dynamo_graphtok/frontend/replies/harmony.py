@@ -9,7 +9,7 @@ import re
 
 from .json_calls import compact
 from .markers import Markers
-from .output import Call, Output
+from .output import CALLS, CONTENT, REASONING, Call, Output
 
 _HEADER_END = Markers("<|message|>")
 _BODY_END = Markers("<|end|>", "<|call|>", "<|return|>")
@@ -26,7 +26,7 @@ class HarmonyParser:
         self._parse_calls = parse_calls
         self._markers = _HEADER_END
         self._collected: list[str] = []  # the header, and then the body of a call
-        self._target = self._collected
+        self._kind: str | None = None  # of the body that is being streamed
         self._header = ""
         self._recipient = ""
         self._has_reasoned = False
@@ -49,13 +49,14 @@ class HarmonyParser:
         if self._markers is _BODY_END:
             self._close_body("")
         elif not self._header and (text := self._take()) and "<|" not in text:  # a reply with no header
-            self._output.content.append(text)
+            self._output.add(CONTENT, text)
 
     def _emit(self, text: str) -> None:
-        if text:
-            self._target.append(text)
-            if self._target is not self._collected:
-                self._output.is_reasoning = self._target is self._output.reasoning
+        if self._kind is None:
+            self._collected.append(text)
+        elif text:
+            self._output.add(self._kind, text)
+            self._output.is_reasoning = self._kind == REASONING
 
     def _open_body(self) -> None:
         self._header, self._markers = self._take(), _BODY_END
@@ -64,28 +65,26 @@ class HarmonyParser:
         if recipient:
             return
         if channel and channel[1] == "analysis":
-            self._target = self._output.reasoning
+            self._kind = REASONING
             if self._has_reasoned:
-                self._target.append("\n")
+                self._output.add(REASONING, "\n")
             self._has_reasoned = True
         else:
-            self._target = self._output.content
+            self._kind = CONTENT
 
     def _close_body(self, marker: str) -> None:
         body = self._take()
-        self._target, self._markers = self._collected, _HEADER_END
+        self._kind, self._markers = None, _HEADER_END
         if self._recipient:
             self._output.is_reasoning = False
         if not self._recipient.startswith(_FUNCTION):
             return
         if not self._parse_calls and marker:
             header = self._header.removeprefix("<|start|>assistant")
-            self._output.content.append(f"{header}<|message|>{body}{marker}")
+            self._output.add(CONTENT, f"{header}<|message|>{body}{marker}")
         # Engines may swallow <|call|> as an end-of-sequence token, so whole JSON is enough without it.
         elif self._parse_calls and ((arguments := compact(body)) or marker):
-            self._output.calls.append(
-                Call(self._recipient.removeprefix(_FUNCTION), arguments or body.strip())
-            )
+            self._output.add(CALLS, Call(self._recipient.removeprefix(_FUNCTION), arguments or body.strip()))
 
     def _take(self) -> str:
         text = "".join(self._collected)

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterable
 from typing import Any
 
+_END_SECONDS = 0.05
+
 
 class Inbox:
     """Reading runs in a task of its own, and does the least that it can: it runs once per token."""
@@ -34,6 +36,11 @@ class Inbox:
         taken = self._ids, self._text
         self._ids, self._text, self._has_news = [], "", False
         return taken
+
+    async def wait_for_end(self) -> None:
+        """The stream ends just after its finish reason. Closing it sooner would count as a cancellation."""
+        self._has_news = True
+        await self.take(self._loop.time() + _END_SECONDS)
 
     def close(self) -> None:
         """Let go of the stream, at which Dynamo stops the worker.

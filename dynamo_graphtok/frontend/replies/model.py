@@ -85,12 +85,7 @@ class Replies:
     def _parses_reasoning(self, template_args: dict[str, Any]) -> bool:
         if self._reasoning_parser not in _UNTAGGED_THINKING:
             return self._reasoning_parser is not None
-        for key in ("thinking", "enable_thinking"):
-            if isinstance(template_args.get(key), bool):
-                return template_args[key]
-        if self._reasoning_parser == "deepseek_r1":
-            return template_args.get("thinking_mode") != "chat"
-        return template_args.get("thinking_mode") == "thinking"
+        return bool(template_args.get("thinking", self._reasoning_parser == "deepseek_r1"))
 
     def _parser(self, output: Output, request: dict[str, Any], prompt_tail: str, reasons: bool) -> Parser:
         tools = request.get("tools") or []
@@ -115,12 +110,14 @@ async def _paced(
     try:
         while True:
             reply.feed(*await inbox.take(not_before))
-            if reply.stopped or inbox.ended:
+            if inbox.finish_reason:
+                await inbox.wait_for_end()
+            if inbox.finish_reason or inbox.ended or reply.stopped:
                 break
-            chunk = reply.next_chunk(inbox.usage)
+            ready = reply.next_chunks(inbox.usage)
             if reply.has_shown:
                 not_before = clock() + merge_seconds
-            if chunk:
+            for chunk in ready:
                 yield chunk
     finally:
         inbox.close()
@@ -128,7 +125,7 @@ async def _paced(
     if isinstance(inbox.finish_reason, dict):
         failure = RuntimeError(inbox.finish_reason["error"])
     if failure:
-        if reply.has_output and (chunk := reply.next_chunk(inbox.usage)):
+        for chunk in reply.next_chunks(inbox.usage) if reply.has_output else ():
             yield chunk
         raise worker_failure(failure)
     for chunk in reply.last_chunks(inbox.finish_reason, inbox.stop_reason, inbox.usage):

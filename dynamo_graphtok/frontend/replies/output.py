@@ -1,7 +1,9 @@
 """What the parsers write to, and the interface that they share."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+# The kinds of output, by their keys in a chunk's delta.
+REASONING, CONTENT, CALLS = "reasoning_content", "content", "tool_calls"
 
 
 class Call(NamedTuple):
@@ -9,14 +11,21 @@ class Call(NamedTuple):
     arguments: str  # JSON text
 
 
-@dataclass(slots=True)
 class Output:
-    """What a reply has produced and not yet sent."""
+    """What a reply has produced and not yet sent, as runs of one kind, in the order that they came.
 
-    reasoning: list[str] = field(default_factory=list)
-    content: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    is_reasoning: bool = False  # from the first reasoning up to the answer: what Dynamo counts as reasoning
+    Each run becomes a chunk of its own: clients and Dynamo's converters expect one kind in a chunk.
+    """
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[str, list[Any]]] = []
+        self.is_reasoning = False  # from the first reasoning up to the answer: what Dynamo counts as such
+
+    def add(self, kind: str, item: str | Call) -> None:
+        if self.runs and self.runs[-1][0] == kind:
+            self.runs[-1][1].append(item)
+        else:
+            self.runs.append((kind, [item]))
 
 
 class Parser(Protocol):
@@ -33,7 +42,7 @@ class PlainText:
 
     def feed(self, text: str) -> None:
         if text:
-            self._output.content.append(text)
+            self._output.add(CONTENT, text)
 
     def finish(self) -> None:
         """Nothing is held back."""

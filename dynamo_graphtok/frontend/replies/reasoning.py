@@ -1,7 +1,7 @@
 """Reasoning between <think> and </think>."""
 
 from .markers import Markers
-from .output import Output, Parser
+from .output import REASONING, Output, Parser
 
 OPEN, CLOSE = "<think>", "</think>"
 _EITHER, _CLOSE = Markers(OPEN, CLOSE), Markers(CLOSE)
@@ -36,7 +36,7 @@ class ThinkParser:
             return
         self._output.is_reasoning = self._thinking
         if self._thinking:
-            self._output.reasoning.append(text)
+            self._output.add(REASONING, text)
             self._markers = _CLOSE
         else:
             self._answer.feed(text)

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from .output import Output, Parser
+from .output import CALLS, Call, Output, Parser
 from .stops import StoppingDecoder
 
-_FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
+Chunk = dict[str, Any]
 
 
 class Reply:
@@ -53,8 +53,7 @@ class Reply:
 
     @property
     def has_output(self) -> bool:
-        output = self._output
-        return bool(output.content or output.reasoning or output.calls)
+        return bool(self._output.runs)
 
     def feed(self, ids: Sequence[int], text: str = "") -> None:
         """Go token by token only where usage needs the exact place: at a stop, or an edge of reasoning."""
@@ -69,68 +68,67 @@ class Reply:
         if text:
             self._parse(text, 0)
 
-    def next_chunk(self, worker_usage: dict[str, Any]) -> dict[str, Any] | None:
-        """What there is to send. An unstreamed reply sends only its first chunk, for Dynamo's metrics."""
-        if self._started and not (self._streamed and self.has_output):
-            return None
-        return self._chunk(self._delta(), None, worker_usage)
+    def next_chunks(self, worker_usage: dict[str, Any]) -> list[Chunk]:
+        """What there is to send. An unstreamed reply sends only its first token, for Dynamo's metrics."""
+        if self._started and not (self._streamed and self._output.runs):
+            return []
+        return self._chunks(worker_usage)
 
     def last_chunks(
         self, finish_reason: str | None, stop_reason: Any, worker_usage: dict[str, Any]
-    ) -> list[dict[str, Any]]:
+    ) -> list[Chunk]:
         self._parser.feed(self._decoder.finish())
         self._parser.finish()
-        delta = self._delta()
+        chunks = self._chunks(worker_usage)
         if self.stopped:
-            finish_reason, stop_reason = "stop", self._decoder.stop_reason or stop_reason
-        elif finish_reason in _FINISH_REASONS:
-            finish_reason = _FINISH_REASONS[finish_reason]
-        if finish_reason == "stop" and self._call_count:
-            finish_reason = "tool_calls"
-        chunk = self._chunk(delta, finish_reason, worker_usage)
-        usage = self._usage(worker_usage)
-        chunk["llm_metrics"]["cached_tokens"] = usage.get("prompt_tokens_details", {}).get("cached_tokens")
+            finish_reason = "stop"
+        if self._decoder.stop_reason is not None:
+            stop_reason = self._decoder.stop_reason
+        if finish_reason is None:  # the request was cancelled
+            return chunks
+        if finish_reason in ("stop", "eos", "cancelled"):
+            finish_reason = "tool_calls" if self._call_count else "stop"
+        last, usage = chunks[-1], self._usage(worker_usage)
+        last["choices"][0]["finish_reason"] = finish_reason
+        last["llm_metrics"]["cached_tokens"] = usage.get("prompt_tokens_details", {}).get("cached_tokens")
         if self._names_stop and stop_reason is not None:
-            chunk["nvext"] = {"stop_reason": stop_reason}
+            last["nvext"] = {"stop_reason": stop_reason}
         if self._ends_with_usage:
-            return [chunk, {**self._header, "choices": [], "usage": usage}]
-        if not self._streamed:
-            chunk["usage"] = usage
-        return [chunk]
+            chunks.append({**self._header, "choices": [], "usage": usage})
+        elif not self._streamed:
+            last["usage"] = usage
+        return chunks
 
     def _parse(self, text: str, tokens: int) -> None:
-        pieces = len(self._output.reasoning)
         self._parser.feed(text)
-        if self._output.is_reasoning or len(self._output.reasoning) > pieces:
+        if self._output.is_reasoning:
             self._reasoning_tokens += tokens
 
-    def _delta(self) -> dict[str, Any]:
-        output = self._output
-        delta: dict[str, Any] = {}
-        if output.reasoning:
-            delta["reasoning_content"] = "".join(output.reasoning)
-            output.reasoning.clear()
-        if output.content:
-            delta["content"] = "".join(output.content)
-            output.content.clear()
-        for call in output.calls:
-            if not (self._one_call and self._call_count):
-                entry = {"index": self._call_count, "id": f"call-{uuid.uuid4()}", "type": "function"}
-                delta.setdefault("tool_calls", []).append({**entry, "function": call._asdict()})
-                self._call_count += 1
-        output.calls.clear()
-        self.has_shown = self.has_shown or bool(delta) or not self._streamed
+    def _chunks(self, worker_usage: dict[str, Any]) -> list[Chunk]:
+        """One for each run of output, or an empty one."""
+        runs, self._output.runs = self._output.runs, []
+        deltas = [{kind: self._calls(items) if kind == CALLS else "".join(items)} for kind, items in runs]
+        deltas = deltas or [{}]
         if not self._started:
-            self._started, delta["role"] = True, "assistant"
-        return delta
+            self._started, deltas[0]["role"] = True, "assistant"
+        self.has_shown = self.has_shown or bool(runs) or not self._streamed
+        return [self._chunk(delta, worker_usage) for delta in deltas]
 
-    def _chunk(
-        self, delta: dict[str, Any], finish_reason: str | None, worker_usage: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _calls(self, calls: list[Call]) -> list[dict[str, Any]] | None:
+        if self._one_call:
+            calls = calls[: 1 - self._call_count]
+        entries = [
+            {"index": index, "id": f"call-{uuid.uuid4()}", "type": "function", "function": call._asdict()}
+            for index, call in enumerate(calls, self._call_count)
+        ]
+        self._call_count += len(calls)
+        return entries or None
+
+    def _chunk(self, delta: dict[str, Any], worker_usage: dict[str, Any]) -> Chunk:
         tokens = self._decoder.token_count
-        chunk = {
+        chunk: Chunk = {
             **self._header,
-            "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}],
+            "choices": [{"index": 0, "delta": delta, "finish_reason": None}],
             # Dynamo takes this off the chunk, for its own histograms.
             "llm_metrics": {
                 "input_tokens": self._prompt_tokens,

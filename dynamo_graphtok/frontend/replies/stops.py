@@ -19,8 +19,8 @@ class StoppingDecoder:
             *self._visible_ids,
             *(conditions.get("stop_token_ids_hidden") or ()),
         }
-        strings = [string for string in conditions.get("stop") or () if string]
-        self._strings = Markers(*strings) if strings else None
+        self._strings = [string for string in conditions.get("stop") or () if string]
+        self._markers = Markers(*self._strings) if self._strings else None
         self._keeps_string = routed_request["sampling_options"].get("include_stop_str_in_output")
         self._held = ""
         self.token_count = 0
@@ -28,7 +28,7 @@ class StoppingDecoder:
         self.stop_reason: str | int | None = None  # set only for a stop that the request asked for
 
     def may_stop(self, ids: Sequence[int]) -> bool:
-        return self._strings is not None or not self._stop_ids.isdisjoint(ids)
+        return self._markers is not None or not self._stop_ids.isdisjoint(ids)
 
     def feed(self, ids: Sequence[int]) -> str:
         """The text of ids for which `may_stop` is false."""
@@ -59,10 +59,13 @@ class StoppingDecoder:
         return text + held
 
     def _before_stop_string(self, text: str) -> str:
-        if self._strings is None:
+        if self._markers is None:
             return text
-        before, string, self._held = self._strings.split(self._held + text)
-        if not string:
+        text = self._held + text
+        before, found, self._held = self._markers.split(text)
+        if not found:
             return before
+        string = next(each for each in self._strings if each in text)  # the first listed, not the earliest
+        before = text.partition(string)[0]
         self.stopped, self.stop_reason, self._held = True, string, ""
         return before + string if self._keeps_string else before

@@ -9,7 +9,7 @@ from typing import Any
 
 from .json_calls import JsonScanner, closed, compact, enveloped_calls
 from .markers import Markers
-from .output import Call, Output, Parser, PlainText
+from .output import CALLS, CONTENT, Call, Output, Parser, PlainText
 from .xml_calls import xml_calls
 
 logger = logging.getLogger(__name__)
@@ -50,13 +50,14 @@ class _TextBetweenCalls(PlainText):
                 return
             text, self._gap = "".join(self._gap), None
         if text:
-            self._output.content.append(text)
+            self._output.add(CONTENT, text)
 
     def add(self, calls: list[Call], keep_gap: bool) -> None:
         if keep_gap and self._gap:
             super().feed("".join(self._gap))
         self._gap = []
-        self._output.calls += [Call(name, arguments or "{}") for name, arguments in calls]
+        for name, arguments in calls:
+            self._output.add(CALLS, Call(name, arguments or "{}"))
 
 
 class _BlockParser:
