@@ -53,7 +53,7 @@ def build(
     symbols: NDArray[np.int64],
     merges: NDArray[np.int64],
 ) -> Characters:
-    """`points` holds the vocabulary's entries end to end, and `reproduced` says which of them BPE can make."""
+    """`points` holds the entries end to end, and `reproduced` says which of them BPE can make."""
     inside = np.repeat(reproduced, lengths)
     inside[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
     table = symbols.astype(np.uint32)

@@ -21,7 +21,7 @@ NEVER = (1 << SYMBOL_BITS) - 1
 
 
 def _edges(side: NDArray[np.int64], child: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """(merge's index, symbol) for each merge's `side`, that symbol's `child`, its child in turn, and so on."""
+    """(merge's index, symbol) for each merge's `side`, that symbol's `child`, and so on down."""
     indexes, symbols = [np.arange(len(side))], [side]
     while len(symbols[-1]):
         below = child[symbols[-1]]
