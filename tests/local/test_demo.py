@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from dynamo_graphtok import InputError
+from dynamo_graphtok.local.conversations import TURNS, read_requests
+from tests.families import folder
+
+REQUESTS = [{"messages": [{"role": "user", "content": text}]} for text in ("é\u2028one", "two")]
+LINES = [json.dumps(request, ensure_ascii=False) for request in REQUESTS]
+
+
+def demo(*arguments):
+    command = [sys.executable, "-m", "dynamo_graphtok.local.demo", "--model", folder("smollm2"), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+def test_later_turns_go_to_the_worker_that_holds_the_conversation():
+    done = demo()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "GPU is in use" in done.stdout
+    _, tokens, engines, times, workers, hits = zip(
+        *map(str.split, done.stdout.splitlines()[-TURNS:]), strict=True
+    )
+    assert all(115_000 < int(count.replace(",", "")) < 127_000 for count in tokens)
+    assert "stock" not in engines
+    assert all(float(milliseconds) > 0 for milliseconds in times)
+    assert all(int(worker, 16) for worker in workers)
+    assert hits[0] == "0.0%"
+    assert float(hits[-1].rstrip("%")) > 95
+    assert workers[-1] in workers[:-1]
+
+
+def test_a_bad_file_is_named_before_anything_starts(tmp_path):
+    (tmp_path / "requests.jsonl").write_text(LINES[0] + "\n{oops\n")
+    done = demo("--requests", tmp_path / "requests.jsonl")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "line 2" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n".join(LINES) + "\r\n",
+        "\n  " + "\n\n".join(LINES) + " \n\n",
+        json.dumps(REQUESTS, indent=2),
+        "\n".join(json.dumps(request, indent=2) for request in REQUESTS),
+    ],
+    ids=["plain", "windows", "blank lines", "array", "indented"],
+)
+def test_files_as_users_save_them(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    assert read_requests(tmp_path / "file") == REQUESTS
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (LINES[0].encode("utf-16"), "not UTF-8"),
+        (b"\n", "no requests"),
+        (b'\n{"prompt": "hi"}', 'line 2.*"messages"'),
+        (b"[" * 100_000, "not JSON"),
+    ],
+    ids=["utf-16", "empty", "not chat", "deep"],
+)
+def test_a_bad_file_names_its_cause(tmp_path, data, cause):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        read_requests(tmp_path / "file")
