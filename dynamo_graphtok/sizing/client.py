@@ -18,7 +18,8 @@ import orjson
 from gevent import socket
 from geventhttpclient.response import HTTPParseError, HTTPResponse
 
-_READ_PAUSE = 0.25
+from .samples import READ_PAUSE
+
 _READ_BYTES = 1 << 16
 _REPLY_TIMEOUTS = 20  # a reply that never ends is cut off after this many timeouts
 _MAX_REPLY_BYTES = 64 << 20
@@ -106,7 +107,7 @@ class Endpoint:
             while not response.message_complete:
                 if time.monotonic() > deadline:
                     raise RequestFailed("timeout: the reply did not end")
-                gevent.sleep(_READ_PAUSE)
+                gevent.sleep(READ_PAUSE)
                 _receive(connection, response)
                 while not response.message_complete and _has_data(connection):
                     _receive(connection, response)

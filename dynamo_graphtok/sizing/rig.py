@@ -27,6 +27,7 @@ class Rig:
     roles: Mapping[str, Sequence[int]] = field(default_factory=dict)
     idle_gpu: Gpu | None = None
     lead_in: float = 0.0  # unmeasured load first, so that replies are streaming when measuring starts
+    even_replies: bool = False
     check_server: Callable[[], None] = lambda: None
     latest: list[Sample] = field(default_factory=list)  # grows during a step, for those who stop it
 
@@ -70,7 +71,7 @@ class Rig:
         result = {
             "rate": rate,
             "duration_s": duration,
-            **samples.judge(measured, self.target, self.timeout),
+            **samples.judge(measured, self.target, self.timeout, self.even_replies),
             "stopped_early": cut_short,
             "usage": meter.summary(len(sent), start, start + (measured[-1].due_s if cut_short else duration)),
         }

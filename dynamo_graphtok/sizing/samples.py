@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 PASS, MISS, BACKLOG, INVALID = "pass", "missed target", "growing backlog", "invalid"
+READ_PAUSE = 0.25  # between reads of a reply after its first token, and so the precision of `total_s`
 _SLICES = 10
 
 
@@ -54,8 +55,13 @@ def describe(samples: Sequence[Sample]) -> dict[str, Any]:
     }
 
 
-def judge(samples: Sequence[Sample], target: float, timeout: float) -> dict[str, Any]:
-    """Percentiles are samples, never rounded or interpolated. A failed request counts as a timeout."""
+def judge(
+    samples: Sequence[Sample], target: float, timeout: float, even_replies: bool = False
+) -> dict[str, Any]:
+    """Percentiles are samples, never rounded or interpolated. A failed request counts as a timeout.
+
+    Where all replies should take equally long, ones that slow down are a backlog too.
+    """
     failed = max(timeout, 2 * target)
     waits = np.array(
         [failed if sample.error or sample.ttft_s is None else sample.ttft_s for sample in samples]
@@ -65,6 +71,8 @@ def judge(samples: Sequence[Sample], target: float, timeout: float) -> dict[str,
     late = float(np.sort([sample.late_s for sample in samples])[rank])
     due = np.array([sample.due_s for sample in samples])
     growth = _backlog_growth(waits)
+    if even_replies:
+        growth = max(growth, _backlog_growth(np.array([sample.total_s for sample in samples])) - READ_PAUSE)
     if late > max(0.1, 0.05 * target):
         verdict = INVALID
     elif ranked[rank] > target:

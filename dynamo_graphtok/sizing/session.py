@@ -32,6 +32,7 @@ class Session:
                 traffic.tokenizer, scenario.reply_tokens, scenario.stream_interval, token_seconds
             )
             self.rig.lead_in = (traffic.output_tokens or MEDIAN_OUTPUT_TOKENS) * token_seconds
+            self.rig.even_replies = isinstance(scenario.context, int)
         if traffic != self._open:
             self.rig.generator.open(traffic, self._server.urls, flags.header, flags.timeout)
             if self._open is None:

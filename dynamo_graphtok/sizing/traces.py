@@ -58,6 +58,7 @@ def _table(path: Path, lines: Iterator[str]) -> tuple[Counter[float], float]:
     if repeated := [name for name in wanted if names.count(name) > 1]:
         raise SizingError(f"{path} has two columns named {repeated[0]}")
     counts: Counter[float] = Counter()
+    grouping = ",." if delimiter == ";" else ","
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in rows:
         cells = [cell.strip() for cell in row]
@@ -67,7 +68,7 @@ def _table(path: Path, lines: Iterator[str]) -> tuple[Counter[float], float]:
         if any(cells[len(names) :]):
             raise SizingError(f"{place}: more cells than the header has; is {delimiter!r} inside a value?")
         named = dict(zip(names, cells, strict=False))
-        time, *count = (_number(named.get(name, ""), f"{place}: {name}") for name in wanted)
+        time, *count = (_number(named.get(name, ""), f"{place}: {name}", grouping) for name in wanted)
         counts[time] += round(count[0]) if count else 1
     if len(wanted) == 1:
         return counts, _BURSTGPT_TICK
@@ -86,13 +87,15 @@ def _header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
     )
 
 
-def _number(text: str, place: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+def _number(text: str, place: str, grouping: str = ",") -> float:
+    """`grouping` holds the marks that may separate thousands in this file."""
+    if re.fullmatch(rf"[1-9]\d{{0,2}}[{grouping}]\d{{3}}", text):
         raise SizingError(
-            f"{place} {text!r} may have a decimal comma or a thousands separator: write neither"
+            f"{place} {text!r} may hold a thousands separator: save it as 1234.5, comma-separated"
         )
-    if re.fullmatch(r"[\d.,]+e\+?\d+", text, re.IGNORECASE):
-        raise SizingError(f"{place} {text!r} was rounded to scientific notation: save it as a plain number")
-    if not re.fullmatch(r"\d{1,16}([.,]\d*)?", text, re.ASCII):
+    match = re.fullmatch(r"\d{1,16}(?:[.,](\d*))?(?:e([+-]?\d\d?))?", text, re.ASCII | re.IGNORECASE)
+    if not match:
         raise SizingError(f"{place} {text[:40]!r} is not a plain number of 0 or more")
+    if int(match[2] or 0) > len(match[1] or ""):
+        raise SizingError(f"{place} {text!r} lost digits to scientific notation: save it as a plain number")
     return float(text.replace(",", "."))

@@ -61,9 +61,10 @@ def tune(
     for change in changes:
         if change.keys() & fixed.keys():
             continue
-        rivals = {context: (best[context], replace(best[context], **change)) for context in contexts}
+        pairs = {context: (holder, replace(holder, **change)) for context, holder in best.items()}
+        rivals = {context: pair for context, pair in pairs.items() if pair[0] != pair[1]}
         for settings in dict.fromkeys(settings for pair in rivals.values() for settings in pair):
-            if new := [c for c in contexts if settings in rivals[c] and (settings, c) not in rates]:
+            if new := [c for c in rivals if settings in rivals[c] and (settings, c) not in rates]:
                 rates |= {(settings, c): rate for c, rate in zip(new, measure(settings, new), strict=True)}
         for context, (holder, rival) in rivals.items():
             best[context] = rival if rates[rival, context] > rates[holder, context] else holder

@@ -43,6 +43,12 @@ def test_overload_fails_before_it_reaches_the_target(pattern, load, verdict):
     assert judge(waits, due=due)["verdict"] == verdict
 
 
+def test_scripted_replies_that_slow_down_are_a_backlog():
+    rows = [samples.Sample(n / 10, 0, 0.1, 1 + n / 50, "next turn", 0, 0, 100, 25, "") for n in range(100)]
+    verdicts = [samples.judge(rows, 2, 30, even_replies)["verdict"] for even_replies in (False, True)]
+    assert verdicts == ["pass", "growing backlog"]
+
+
 def test_the_interval_holds_the_true_p99():
     random = np.random.default_rng(0)
     intervals = [judge(random.random(1000))["ttft_p99_interval_s"] for _ in range(200)]

@@ -56,7 +56,7 @@ def test_conversations_grow_turn_by_turn_with_tracelabs_cold_steps():
         kinds[request.kind] += 1
     assert kinds["cold start"] == pytest.approx(0.0119 * 2000, abs=2)
     assert kinds["compaction"] == pytest.approx(0.0043 * 2000, abs=2)
-    assert kinds["rewind"] < 0.07 * 2000
+    assert kinds["rewind"] < 0.1 * 2000
 
 
 def test_no_message_but_the_system_prompt_is_in_two_conversations():

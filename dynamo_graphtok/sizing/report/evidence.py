@@ -52,6 +52,8 @@ def cautions(scenarios: Sequence[Scenario]) -> Iterator[str]:
     for doubt, applies in doubts.items():
         if names := [f"{finding.name} at {scenario.name}" for scenario, finding in pairs if applies(finding)]:
             yield f"{doubt}: {'; '.join(names)}."
+    if len({scenario.findings[0].cores for scenario in scenarios}) > 1:
+        yield "The kinds of traffic were measured on different numbers of cores: see the method."
     for scenario in scenarios:
         setups = [(f.cores, f.run["environment"]["cpu"], f.method["traffic"]) for f in scenario.findings]
         if any(setup != setups[0] for setup in setups):
