@@ -138,7 +138,7 @@ async def _answer(
 
 def _refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
-        return Refusal(error.status, error.message)
+        return Refusal(error.status, error.message, error.details)
     failure = worker_failure(error)
     status = getattr(failure, "code", None) or _STATUS_BY_TYPE.get(type(failure).__name__, 500)
     if status == 500:

@@ -21,6 +21,12 @@ from .ticket import Api, Routed
 
 STOCK_METRICS_PATH = "/metrics/stock"
 _BACKLOG = 4096
+_ANTHROPIC_ERRORS = {
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    529: "overloaded_error",
+}
 
 
 class Gateway:
@@ -66,11 +72,11 @@ class Gateway:
                 raise Refusal(503, "The frontend is shutting down.")
             return await (self._generate(request, api) if api else self._pass_on(request))
         except Refusal as refusal:
-            return self._refuse(refusal.status, refusal.message, api)
+            return self._refuse(refusal, api)
         except web.RequestPayloadError:
-            return self._refuse(400, "The request's body could not be read.", api)
+            return self._refuse(Refusal(400, "The request's body could not be read."), api)
         except aiohttp.ClientError:
-            return self._refuse(503, "", api)
+            return self._refuse(Refusal(503, ""), api)
         finally:
             self._in_flight -= is_work
 
@@ -96,7 +102,7 @@ class Gateway:
         async with upstream:
             await upstream.read()  # to its end, so that Dynamo does not count a client that left
         if isinstance(outcome, Refusal):
-            return self._refuse(outcome.status, outcome.message, api)
+            return self._refuse(outcome, api)
         self._metrics.handovers.labels(outcome.reason).inc()
         upstream = await hand_over(self._stock, request, body)
         del body
@@ -140,22 +146,17 @@ class Gateway:
             413, f"Request body exceeds the limit of {self._body_limit_mb} MB set by DYN_HTTP_BODY_LIMIT_MB"
         )
 
-    def _refuse(self, status: int, message: str, api: Api | None) -> web.Response:
+    def _refuse(self, refusal: Refusal, api: Api | None) -> web.Response:
         """An error in the form that Dynamo gives it."""
+        status, message = refusal.status, refusal.message
         self._metrics.refusals.labels(status).inc()
         phrase = next((known.phrase for known in HTTPStatus if known == status), "Overloaded")
         error: dict[str, object] = {"message": message or phrase, "type": phrase, "code": status}
+        if refusal.details:
+            error["details"] = refusal.details
         if api is Api.ANTHROPIC:
             kind = _ANTHROPIC_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
             error = {"type": "error", "error": {"type": kind, "message": message or phrase}}
         return web.json_response(
             error, status=status, headers={"retry-after": "1"} if status == 429 else None
         )
-
-
-_ANTHROPIC_ERRORS = {
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    529: "overloaded_error",
-}

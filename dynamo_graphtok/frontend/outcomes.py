@@ -12,7 +12,8 @@ class HandOver(Exception):
 class Refusal(Exception):
     """The client gets this status and message. The message may quote the prompt, so it is never logged."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, details: dict[str, object] | None = None) -> None:
         super().__init__(status)
         self.status = status
         self.message = message
+        self.details = details

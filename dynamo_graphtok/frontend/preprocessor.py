@@ -13,6 +13,7 @@ from .metrics import Metrics
 from .outcomes import HandOver, Refusal
 from .rendering import ChatTemplate
 from .replies import Replies
+from .structural_tags import structural_tag
 from .ticket import Api, Routed, Ticket
 
 _TAIL_BYTES = 256
@@ -42,9 +43,7 @@ class Preprocessor:
             raise Refusal(400, str(error)) from None
         ticket.leave_queue()
         self.metrics.encoded(self.card.name, record)
-        routing.fit_budget(
-            routed["stop_conditions"], len(ids), self.card, fill_in=ticket.api is not Api.RESPONSES
-        )
+        routing.check_budget(len(ids), routed["stop_conditions"]["max_tokens"], self.card)
         routed["token_ids"] = ids.tobytes()
         reply = self.replies.stream(
             await self.router.generate(routed, context=context),
@@ -75,6 +74,8 @@ class Preprocessor:
         routed = routing.routed_request(
             request, self.card, keeps_special_tokens=self.replies.keeps_special_tokens
         )
+        if tag := structural_tag(request, self.card):
+            routed["sampling_options"]["guided_decoding"] = {"structural_tag": tag}
         if session := sessions.agent_context(ticket.headers):
             if self.session_affinity:
                 raise HandOver("session_affinity")  # the router reads it from a context that the hook lacks

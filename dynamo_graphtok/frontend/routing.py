@@ -31,18 +31,8 @@ def template_arguments(request: Request, card: Card) -> dict[str, Any]:
 
 def offered_tools(request: Request, card: Card) -> list[dict[str, Any]] | None:
     """The tools that the template is given."""
-    tools = request.get("tools")
-    if request.get("tool_choice") == "none":
-        return None if card.runtime["exclude_tools_when_tool_choice_none"] else tools
-    if tools and card.runtime["tool_call_parser"] and card.runtime["structural_tag_mode"] != "off":
-        strict = any(tool["function"].get("strict") for tool in tools)
-        if (
-            card.runtime["structural_tag_scope"] != "auto"
-            or strict
-            or request.get("parallel_tool_calls") is False
-        ):
-            raise HandOver("structural_tag")
-    return tools
+    withheld = request.get("tool_choice") == "none" and card.runtime["exclude_tools_when_tool_choice_none"]
+    return None if withheld else request.get("tools")
 
 
 def cache_salt(request: Request) -> str:
@@ -128,25 +118,25 @@ def _extra_arguments(request: Request, card: Card) -> dict[str, Any] | None:
     return extra or None
 
 
-def fit_budget(conditions: dict[str, Any], prompt_tokens: int, card: Card, *, fill_in: bool) -> None:
-    """Refuse what the worker's published budget excludes. `fill_in` gives an omitted limit all the room."""
+def check_budget(prompt_tokens: int, asked: int | None, card: Card) -> None:
+    """Refuse what the worker's published budget excludes."""
     if not (budget := card.engine_data.get("token_budget")):
         return
-    limit, asked = budget["combined_limit"], conditions["max_tokens"]
+    limit = budget["combined_limit"]
     if prompt_tokens >= limit:
         if budget["reject_prompt_overflow"]:
             raise Refusal(
                 400,
                 f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
                 f"{prompt_tokens} tokens. Please reduce the length of the messages.",
+                {"type": "context_length", "limit": limit, "actual": prompt_tokens},
             )
-    elif asked is None:
-        conditions["max_tokens"] = limit - prompt_tokens if fill_in else None
-    elif prompt_tokens + asked > limit and budget["reject_total_overflow"]:
+    elif asked and prompt_tokens + asked > limit and budget["reject_total_overflow"]:
         raise Refusal(
             400,
             f"This model configuration accepts at most {limit} combined input and output tokens. However, "
             f"your request has {prompt_tokens} input tokens and asks for {asked} output tokens "
             f"({prompt_tokens + asked} tokens total). Please reduce the input length or requested "
             "output length.",
+            {"type": "context_length", "limit": limit, "actual": prompt_tokens + asked},
         )

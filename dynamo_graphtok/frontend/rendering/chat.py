@@ -59,9 +59,9 @@ class ChatTemplate:
             prepared += earlier.prepared[:kept]
             origins, start = array("q", earlier.origins[:kept]), earlier.origins[kept]
         kept = len(prepared)
-        for index in range(start, len(messages)):
-            if dialect.extend(prepared, messages[index]):
-                origins.append(index)
+        for origin, message in dialect.prepare(messages, start):
+            origins.append(origin)
+            prepared.append(message)
         if earlier and kept and prepared[kept] == earlier.prepared[kept]:
             kept += 1
         variables = {

@@ -5,11 +5,12 @@ conversations when it loads, and so does this.
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ..outcomes import HandOver, Refusal
 from .compiler import Template
-from .library import parse_json
+from .serde import parse_json
 
 Message = dict[str, Any]
 
@@ -59,7 +60,7 @@ class Dialect:
         self._demotes_system = works and (
             refuses("system", "user", "system") or refuses("system", "user", "assistant", "system", "user")
         )
-        self._joins_users = works and refuses("system", "user", "user")
+        self._joins = {"system": self._demotes_system, "user": works and refuses("system", "user", "user")}
 
         written = '{"probe": "value"}'
         self._raw_arguments = "arguments is string" in source and written in (
@@ -86,18 +87,22 @@ class Dialect:
             needs_null = "probed" in with_null and "probed" not in with_text
             self._missing_content = {"content": None if needs_null else ""}
 
-    def extend(self, prepared: list[Message], message: Message) -> bool:
-        """Add `message` as the template should see it. False if it was joined to the last one."""
-        message = self._convert(message)
-        role = message["role"]
-        last_role = prepared[-1]["role"] if prepared else None
-        if role == "system" and self._demotes_system and last_role not in (None, "system"):
-            message, role = {**message, "role": "user"}, "user"
-        if role == last_role and {"system": self._demotes_system, "user": self._joins_users}.get(role):
-            prepared[-1] = _joined(prepared[-1], message)
-            return False
-        prepared.append(message)
-        return True
+    def prepare(self, messages: list[Message], start: int) -> Iterator[tuple[int, Message]]:
+        """Each message for the template, after the index of the first one that went into it."""
+        origin, pending = start, None
+        for index in range(start, len(messages)):
+            message = messages[index]
+            role, last_role = message["role"], pending and pending["role"]
+            if role == "system" and self._demotes_system and index and last_role != "system":
+                message, role = {**message, "role": "user"}, "user"
+            if pending and role == last_role and self._joins.get(role):
+                pending = _joined(pending, message)
+                continue
+            if pending:
+                yield origin, self._convert(pending)
+            origin, pending = index, message
+        if pending:
+            yield origin, self._convert(pending)
 
     def _convert(self, message: Message) -> Message:
         """`message` itself where nothing changes: it is kept for the next turn, and never modified."""
@@ -110,7 +115,7 @@ class Dialect:
             if content and not self._text_parts:
                 message = {**message, "content": "\n".join([part["text"] for part in content])}
         elif self._text_parts and content is not None:
-            message = {**message, "content": [{"type": "text", "text": content}]}
+            message = {**message, "content": _as_parts(content)}
         if message["role"] != "assistant":
             return message
         if "tool_calls" in message and not self._raw_arguments:
@@ -124,9 +129,16 @@ class Dialect:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    if not all(len(m) == 2 and type(m["content"]) is str and m["content"] for m in (first, second)):
+    contents = first.get("content"), second.get("content")
+    if len(first) + len(second) != 4 or not all(contents):
         raise HandOver("message_order")
-    return {**first, "content": f"{first['content']}\n\n{second['content']}"}
+    if all(type(content) is str for content in contents):
+        return {**first, "content": f"{first['content']}\n\n{second['content']}"}
+    return {**first, "content": [part for content in contents for part in _as_parts(content)]}
+
+
+def _as_parts(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if type(content) is str else content
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -111,6 +111,8 @@ class Scope:
         return f"({self._checked('integer', node.left)} {node.operator} {right})"
 
     def _neg(self, node: nodes.Neg) -> str:
+        if isinstance(node.node, nodes.Getattr | nodes.Getitem | nodes.Call):
+            return unsupported("a minus sign before a lookup")  # the engine applies it first
         return f"(-{self._checked('integer', node.node)})"
 
     def _checked(self, check: str, node: nodes.Node) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .serde import parse_json
 from .values import (
     UNDEFINED,
     Lazy,
@@ -27,20 +28,11 @@ from .values import (
 _MAX_RANGE = 100_000  # the engine's own limit
 
 
-def _json_integer(digits: str) -> int | float:
-    return int(digits) if digits != "-0" and -(2**63) <= int(digits) < 2**64 else float(digits)
-
-
-def _json_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
 def _as_null(value: Any) -> None:
     if value is not UNDEFINED:
         unsupported(f"the JSON of {kind(value)}")
 
 
-parse_json = json.JSONDecoder(parse_int=_json_integer, parse_constant=_json_constant).decode
 _one_line_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_null).encode
 
 
@@ -182,10 +174,10 @@ _DICT_METHODS: dict[str, Callable[..., Any]] = {
 
 
 def method(value: Any, name: str, *arguments: Any) -> Any:
-    if type(value) is str:
-        return named(_STRING_METHODS, name)(value, *arguments)
     if name == "items":  # Dynamo rewrites this call as the filter
         return _items(value, *arguments)
+    if type(value) is str:
+        return named(_STRING_METHODS, name)(value, *arguments)
     if not isinstance(value, dict) and (name in _STRING_METHODS or name in _DICT_METHODS):
         rejected(f"it calls {name}() on {kind(value)}")
     if name in _plain_dict(value):

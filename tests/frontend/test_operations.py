@@ -1,0 +1,173 @@
+"""One replica under overload, faults, bad input and shutdown."""
+
+import contextlib
+import json
+import signal
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from dynamo_graphtok.local import Cluster, Frontend, Model, Script, free_ports
+from tests.families import expected, folder
+from tests.frontend.cases import says
+from tests.frontend.pair import ANTHROPIC, CHAT, ask, begin, metric
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content if m.role == 'user' else raise_exception(m.content) }}{% endfor %}"
+)
+QUEUE = 3
+SLOW, SECRET = 7, "aSecretWord"  # the seed of a reply that takes its time, and a word that no log may hold
+ROOT = Path(__file__).parents[2]
+
+
+def chat(text, model="smollm2", **fields):
+    return {"model": model, "messages": [says("user", f"{text} {SECRET}")], **fields}
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Cluster() as cluster:
+        gate, (port,) = cluster.folder / "gate", free_ports()
+        models = [Model(family, folder(family), chat_template=TEMPLATE) for family in ("smollm2", "gpt2")]
+        worker = cluster.scripted_worker(*models, record=True)
+        worker.play(Script(range(1000, 1400), tokens_per_chunk=1, chunk_delay=1), seed=SLOW)
+        flags = ["--http-port", str(port), "--enable-anthropic-api", "--graphtok-max-queue", str(QUEUE)]
+        flags += ["--graphtok-cache-bytes", "0", "--graphtok-verify-share", "1"]
+        env = {"GATE": str(gate), "DYN_HTTP_BODY_LIMIT_MB": "2"}
+        env["PYTHONPATH"] = f"{ROOT}:{cluster.env.get('PYTHONPATH', '')}"
+        process = cluster.start("frontend", ["-m", "tests.frontend.faulty_gpu", *flags], env=env)
+        cluster.wait_until(lambda: Frontend(process, [port]).serves(["smollm2", "gpt2"]), 300)
+        yield SimpleNamespace(until=cluster.wait_until, gate=gate, port=port, worker=worker, process=process)
+
+
+def test_a_full_queue_answers_at_once_and_health_checks_pass(rig):
+    rig.gate.touch()
+    held = [begin(rig.port, CHAT, chat("HOLD", stream=bool(n % 2))) for n in range(QUEUE)]
+    rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == QUEUE)
+    refused = ask(rig.port, CHAT, chat("one more"))
+    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    assert json.loads(ask(rig.port, ANTHROPIC, chat("one more")).text)["error"]["type"] == "rate_limit_error"
+    assert [ask(rig.port, path).status for path in ("/health", "/live", "/v1/models")] == [200] * 3
+    held.pop().close()  # a client that leaves gives up its place
+    rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == QUEUE - 1)
+    assert ask(rig.port, CHAT, chat("one more")).status == 200
+    rig.gate.unlink()
+    for connection in held:
+        with contextlib.closing(connection):
+            assert connection.getresponse().status == 200
+    assert metric(rig.port, "graphtok_refusals_total", status="429") == 2
+
+
+def body_with(field):
+    return b'{"model": "smollm2", "messages": [{"role": "user", "content": "a"}, %s]}' % field
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b'{"model": "smollm2", "messages": [', 400),
+        (b'{"model": "smollm2", "messages": 5}', 400),
+        (b'{"model": ["smollm2"], "nvext": 5, "messages": [{"role": "user", "content": "a"}, {}]}', 400),
+        (body_with(b""), 400),
+        (body_with(b'{"role": "user", "content": "\\ud800"}'), 400),
+        (body_with(b"[" * 100_000 + b"]" * 100_000), 400),
+        (body_with(b'{"role": "user", "content": "b"}], "messages": [{"role": "user", "content": "b"}'), 400),
+        (body_with(b'{"role": "user", "content": "%s"}' % (b"x" * (3 << 20))), 413),
+    ],
+    ids=range(10),
+)
+def test_bad_input_gets_a_4xx_and_the_frontend_goes_on(rig, body, status):
+    good = body_with(b'{"role": "user", "content": "b"}')
+    assert ask(rig.port, CHAT, good).status == 200  # so that the bad one begins as a known conversation
+    assert ask(rig.port, CHAT, body).status == status
+    assert ask(rig.port, CHAT, good).status == 200
+    assert metric(rig.port, "graphtok_queue_depth") == 0
+
+
+def raw_exchange(port, *steps):
+    """The first bytes that come back after each step."""
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        return [(connection.sendall(step), connection.recv(4096))[1] for step in steps]
+
+
+def test_other_ways_to_speak_http(rig):
+    body = json.dumps(chat("a")).encode()
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: h\r\ncontent-type: application/json\r\n"
+    waiting = head + b"expect: 100-continue\r\ncontent-length: %d\r\n\r\n" % len(body)
+    assert [reply[:12] for reply in raw_exchange(rig.port, waiting, body)] == [
+        b"HTTP/1.1 100",
+        b"HTTP/1.1 200",
+    ]
+    chunked = head + b"transfer-encoding: chunked\r\n\r\n"
+    pieces = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in (body[:9], body[9:], b""))
+    assert raw_exchange(rig.port, chunked + pieces)[0].startswith(b"HTTP/1.1 200")
+    assert b" 400 " in raw_exchange(rig.port, SECRET.encode() + b"\r\n\r\n")[0]
+    (settings,) = raw_exchange(rig.port, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0")
+    assert settings[3] == 4  # the type of the frame with which an HTTP/2 server begins
+    assert metric(rig.port, "graphtok_handovers_total", reason="http2") == 1
+    upgrade = b"GET /v1/realtime HTTP/1.1\r\nhost: h\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+    key = b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    assert raw_exchange(rig.port, upgrade + key)[0][:12] in (b"HTTP/1.1 101", b"HTTP/1.1 404")
+
+
+@pytest.mark.parametrize("fields", [{"stream": True}, {}, {"stream": True, "logprobs": True}])
+def test_a_client_that_leaves_stops_the_worker(rig, fields):
+    rig.worker.forget()
+    with contextlib.closing(begin(rig.port, CHAT, chat("a", seed=SLOW, **fields))):
+        rig.until(rig.worker.requests)
+    rig.until(rig.worker.cancellations)
+    assert rig.worker.cancellations()[0]["tokens_sent"] < 400
+
+
+def test_a_gpu_fault_loses_no_request(rig):
+    assert ask(rig.port, CHAT, chat("fine")).headers["x-graphtok-engine"] == "gpu"
+    for text in ("HANG", "fine"):
+        rig.worker.forget()
+        answer = ask(rig.port, CHAT, chat(text))
+        assert (answer.status, answer.headers["x-graphtok-engine"] != "gpu") == (200, True)
+        assert rig.worker.requests()[0]["token_ids"] == expected("smollm2", f"{text} {SECRET}")
+    assert metric(rig.port, "graphtok_gpu_failures_total", model="smollm2") == 1
+    assert metric(rig.port, "graphtok_fallbacks_total", reason="gpu_failed") == 2
+    assert "the GPU failed" in rig.process.log()
+
+
+def test_the_verifier_moves_a_model_with_wrong_ids_to_the_reference(rig):
+    rig.until(
+        lambda: ask(rig.port, CHAT, chat("LIE", "gpt2")).headers["x-graphtok-engine"] == "reference", 120
+    )
+    assert metric(rig.port, "graphtok_mismatches_total", model="gpt2") == 1
+    assert metric(rig.port, "graphtok_engine", model="gpt2", engine="reference") == 1
+    assert metric(rig.port, "graphtok_mismatches_total", model="smollm2") == 0
+
+
+def test_no_prompt_text_in_logs_or_metrics(rig):
+    quoted = ask(rig.port, CHAT, {"model": "smollm2", "messages": [says("system", SECRET)]})
+    assert (quoted.status, SECRET in quoted.text) == (400, True)
+    metrics = ask(rig.port, "/metrics").text
+    assert "dynamo_frontend_requests_total" in metrics
+    assert "graphtok_tokenize_seconds_bucket" in metrics
+    assert SECRET not in metrics + ask(rig.port, "/metrics/stock").text + rig.process.log()
+    assert "Traceback" not in rig.process.log()
+
+
+def test_sigterm_drains_and_leaves_no_process(rig):
+    children = psutil.Process(rig.process.pid).children(recursive=True)
+    rig.gate.touch()
+    rig.worker.forget()
+    replies = [begin(rig.port, CHAT, chat("a", seed=SLOW, max_tokens=8, stream=True, n=n)) for n in (1, 2)]
+    rig.until(lambda: len(rig.worker.requests()) == 2)
+    rig.process.stopped = True
+    rig.process.popen.send_signal(signal.SIGTERM)
+    rig.until(lambda: ask(rig.port, "/health").status == 503)
+    assert (ask(rig.port, "/live").status, ask(rig.port, CHAT, chat("late")).status) == (200, 503)
+    for connection in replies:
+        with contextlib.closing(connection):
+            assert b'"finish_reason":"length"' in connection.getresponse().read()
+    assert rig.process.popen.wait(120) == 0
+    assert children
+    assert not psutil.wait_procs(children, timeout=30)[1]
