@@ -8,16 +8,17 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 struct alignas(16) Request {
-    u32 size;  // bytes of input
-    u32 room;  // ids that fit at `output`
+    u32 size;        // bytes of input
+    u32 room;        // ids that fit at `output`
     u32* output;
+    u32 part_bytes;  // 0, or the input is still being copied, in parts of this size
 };
 
 // Shared with the host, which fills the request and clears `reply` before each replay.
 struct Mailbox {
     Request request;
-    u64 unused[14];  // the host polls `reply`: keep it off the line that the device reads
-    u64 reply;       // status << 32 | number of ids
+    alignas(64) u64 parts;   // a byte for each part, set once it is there
+    alignas(128) u64 reply;  // status << 32 | number of ids
 };
 
 enum Queue { UP_TO_8, UP_TO_16, UP_TO_32, UP_TO_CHUNK, QUEUES };
@@ -35,9 +36,13 @@ struct alignas(16) State {
     u32 nfc_ticket;
     u32 total;
     u32 blocks_done;
-    u32 room;
-    u32* output;
+    Request request;
+    u64 parts;  // the last that was seen of `Mailbox::parts`
+    u32 polling;  // a block is reading `Mailbox::parts`
+    u32 polls;
 };
+
+static_assert(sizeof(State) <= 128, "its size in graphs/encode.toml");
 
 #include "generated.cuh"
 

@@ -93,7 +93,7 @@ DEVICE void normalize_group(const Buffers& b, u32 first, u32 size, Sink& sink) {
     }
 }
 
-STAGE(normalize, 2) {
+STAGE(normalize, 6) {
     __shared__ u32 ticket;
     await_previous_stage();
     const uint4 head = *(const uint4*)b.state;  // size, failure, needs_nfc

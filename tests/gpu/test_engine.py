@@ -1,6 +1,7 @@
 """Buckets, slots, ownership of results, the memory cap, and faults."""
 
 import asyncio
+import dataclasses
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 
 from dynamo_graphtok.errors import Declined, DeviceError
-from dynamo_graphtok.gpu.plan import Plan
+from dynamo_graphtok.gpu import feed
+from dynamo_graphtok.gpu.plan import Plan, Status
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests import emulator
 from tests.families import expected, folder
@@ -80,6 +82,24 @@ def test_a_request_is_one_launch(subject, gated):
     assert gated.launches == before + 1
 
 
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("threads_bytes", [0, 1 << 30])
+def test_input_that_arrives_after_the_launch(subject, monkeypatch, late, threads_bytes):
+    engine = subject.new_engine()
+    for slot in engine._slots:
+        slot._limits = dataclasses.replace(slot._limits, overlap_bytes=1, threads_bytes=threads_bytes)
+    for name in ("copy_in_parts", "copy_with_helpers") if late else ():
+
+        def after_the_graph_gave_up(*arguments, copy=getattr(feed, name)):
+            assert Status.LATE_INPUT in [slot.settle() >> 32 for slot in engine._slots]
+            copy(*arguments)
+
+        monkeypatch.setattr(feed, name, after_the_graph_gave_up)
+    for size in (1, 4095, 4096, 4097, 8192, 16384):
+        text = ("é" * (size // 2) + "a" * (size % 2), ("ab c" * size)[:size])[size % 3 == 1]
+        np.testing.assert_array_equal(engine.encode(text.encode()), subject.reference.encode(text))
+
+
 def test_special_ids_memoryviews_and_single_launches(subject):
     plain = subject.reference.encode("ab c").tolist()
     assert subject.engine.encode(memoryview(b"xab c")[1:], (7, 8), (9,)).tolist() == [7, 8, *plain, 9]
@@ -146,7 +166,7 @@ def test_a_slow_request_does_not_hold_up_others(subject, gated):
 def test_a_hang_or_an_error_fails_this_and_every_later_request(subject, gated, error, message):
     engine = subject.new_engine(gated)
     for slot in engine._slots:
-        slot._timeout = 0.05
+        slot._limits = dataclasses.replace(slot._limits, timeout_seconds=0.05)
     gated.gate.clear()
     gated.error = error
     for _ in range(5):
@@ -162,7 +182,7 @@ def test_the_memory_cap_holds():
         slots, used = plan.slots_within(cap)
         assert used <= cap
         largest.append(max(map(max, slots)))
-    assert largest == sorted(set(largest)) and largest[-1] >= 5_000_000
+    assert largest == sorted(largest) and largest[0] < 1_000_000 and largest[-1] >= 5_000_000
     with pytest.raises(DeviceError, match="memory cap is 1048576 bytes"):
         plan.slots_within(1 << 20)
 
