@@ -101,6 +101,7 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
         help="tokens a chunk; values after the first are tested at the first context only (10)",
     )
     add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
+    add("--start-timeout", type=positive, default=300.0, metavar="S", help="for a frontend to start (300)")
     add("--token-ms", type=non_negative, default=5.0, help="the workers' time per output token (5)")
     add("--frontend-cores", type=count, metavar="N", help="default: half; with --url, the server's cores")
     add("--generator-cores", type=count, metavar="N", help="default: an eighth; workers get the rest")

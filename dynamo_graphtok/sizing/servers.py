@@ -12,7 +12,6 @@ from .corpus import load_tokenizer
 from .errors import SizingError
 from .tuning import KEEP_HEAP, StockSettings
 
-_START_SECONDS = 120
 _SENTENCE = "The test fails because the parser drops the last line, so I will read that function first. "
 
 
@@ -44,8 +43,8 @@ class Server:
     cluster: Cluster | None = None
     workers: list[ScriptedWorker] = field(default_factory=list)
 
-    def wait_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+    def wait_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         while self.cluster:
             try:
                 return self.cluster.wait_ready(timeout=1)
@@ -56,9 +55,7 @@ class Server:
                 if refusal := re.search(r"Model materialization failed.*attempt=2.*error=(.*)", logs):
                     raise SizingError(f"it cannot load the model: {refusal[1]}") from None
                 if time.monotonic() > deadline:
-                    raise SizingError(
-                        f"not ready in {_START_SECONDS} s\n{self.cluster.log_tails()}"
-                    ) from None
+                    raise SizingError(f"not ready in {timeout:g} s\n{self.cluster.log_tails()}") from None
 
     def check(self) -> None:
         """Raises if a process has died."""

@@ -36,7 +36,7 @@ class Session:
         if traffic != self._open:
             self.rig.generator.open(traffic, self._server.urls, flags.header, flags.timeout)
             if self._open is None:
-                self._server.wait_ready()
+                self._server.wait_ready(flags.start_timeout)
             self._warm_up = _usable(self.rig.warm_up(flags.warm_up, 3 * self._parallel))
             self._open = traffic
         return self._warm_up

@@ -10,7 +10,8 @@ from .document import Figures
 from .findings import Finding, Scenario
 from .formats import number, seconds
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 280, 54, 14, 12, 42
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 280, 54, 20, 12, 42
+_LINE = 12  # the height of a label
 
 
 def _series(finding: Finding, scenarios: Sequence[Scenario]) -> str:
@@ -54,7 +55,8 @@ def p99_against_load(scenarios: Sequence[Scenario]) -> Figures:
     tried = [
         scenario for scenario in scenarios if any(finding.run["trials"] for finding in scenario.findings)
     ]
-    legend = f'<div class="legend">{keys}<span>● passed</span><span>○ failed</span></div>'
+    keys += "<span>● passed</span><span>○ failed</span><span>- - - target</span>"
+    legend = f'<div class="legend">{keys}</div>'
     return _panels([(scenario.name, _p99_chart(scenario, scenarios)) for scenario in tried], legend)
 
 
@@ -78,7 +80,10 @@ def _p99_chart(scenario: Scenario, scenarios: Sequence[Scenario]) -> str:
     marks = []
     for wait in (10.0**power for power in range(low, high + 1)):
         marks.append(f'<path class="grid" d="M{_LEFT} {y(wait)}H{right}"/>')
-        marks.append(f'<text x="{_LEFT - 6}" y="{y(wait)}" dy="4" text-anchor="end">{seconds(wait)}</text>')
+        if abs(float(y(wait)) - float(y(scenario.target))) >= _LINE:  # the target's label goes there
+            marks.append(
+                f'<text x="{_LEFT - 6}" y="{y(wait)}" dy="4" text-anchor="end">{seconds(wait)}</text>'
+            )
     for rate in (step * tick for tick in range(ticks + 1)):
         marks.append(f'<path class="grid" d="M{x(rate)} {_TOP}V{bottom}"/>')
         marks.append(f'<text x="{x(rate)}" y="{bottom + 16}" text-anchor="middle">{number(rate)}</text>')
@@ -86,7 +91,8 @@ def _p99_chart(scenario: Scenario, scenarios: Sequence[Scenario]) -> str:
         f'<text x="{x(ticks * step / 2)}" y="{_HEIGHT - 6}" text-anchor="middle">requests a second</text>'
     )
     marks.append(f'<path class="target" d="M{_LEFT} {y(scenario.target)}H{right}"/>')
-    marks.append(f'<text x="{_LEFT + 5}" y="{y(scenario.target)}" dy="-5">target</text>')
+    goal = seconds(scenario.target)
+    marks.append(f'<text x="{_LEFT - 6}" y="{y(scenario.target)}" dy="4" class="goal">{goal}</text>')
     for finding in scenario.findings:
         own = sorted(finding.run["trials"], key=lambda trial: trial["rate"])
         points = " ".join(f"{x(trial['rate'])},{y(trial['ttft_p99_s'])}" for trial in own)

@@ -85,6 +85,11 @@ class Comparison:
         return next((each for each in priced if each.finding.uses_gpu == uses_gpu), None)
 
     @property
+    def gpu_cost_ratio(self) -> float | None:
+        gpu, cpu = self.best(uses_gpu=True), self.best(uses_gpu=False)
+        return (gpu.cost or 0) / cpu.cost if gpu and cpu and cpu.cost else None
+
+    @property
     def break_even_gpu_price(self) -> float | None:
         """Below this price the GPU frontend beats the best CPU one. Under 0, not even a free GPU does."""
         gpu, cpu = self.best(uses_gpu=True), self.best(uses_gpu=False)

@@ -56,6 +56,10 @@ def _answer(scenarios: Sequence[Scenario], assumptions: Assumptions) -> Iterator
         rows.append([scenario.name, *fastest, *(each.finding.name if each else UNKNOWN for each in cheapest)])
     header = ["Traffic", "Fastest", "Req/s", "GPUs fed", "Against stock with fastokens"]
     yield Table([*header, *(f"Cheapest for {counted(gpus, 'GPU')}" for gpus in fleets)], rows)
+    if any(scenario.stream_interval for scenario in scenarios):
+        yield Paragraph(
+            "Traffic is named by its prompts' length, and the tokens that workers stream at a time.", "note"
+        )
     cautions = list(evidence.cautions(scenarios))
     if names := assumptions.placeholder_prices:
         flags = ", ".join(f"--{name}-price" for name in names)
@@ -100,12 +104,11 @@ def _purchases(scenarios: Sequence[Scenario], assumptions: Assumptions) -> Itera
             yield Paragraph("No trial passed, so there is nothing to size from.")
             continue
         yield Paragraph(_verdict(scenario, assumptions))
-        rows = []
-        for each in comparisons:
-            cpu, cost = each.best(uses_gpu=False), each.orders[0].cost
-            ratio = cost / cpu.cost if cpu and cpu.cost and cost is not None else None
-            rows.append([*cells(each.gpus, each.orders[0]), times(ratio)])
-        yield Table(["Fleet GPUs", "Buy", *header, "Against the best CPU option"], rows)
+        rows, extra = [cells(each.gpus, each.orders[0]) for each in comparisons], []
+        if comparisons[0].gpu_cost_ratio is not None:
+            rows = [[*row, times(each.gpu_cost_ratio)] for row, each in zip(rows, comparisons, strict=True)]
+            extra = ["GPU frontend's cost against the best CPU one"]
+        yield Table(["Fleet GPUs", "Buy", *header, *extra], rows)
         if len(comparisons[0].orders) > 1:
             rows = [cells(each.gpus, option) for each in comparisons for option in each.orders]
             yield Table(["Fleet GPUs", "Frontend", *header], rows, folded="Every frontend at every size")
