@@ -96,6 +96,14 @@ def test_responses_and_messages(pair, path, stream, model, case):
     assert not isinstance(pair.same(model, played, path, stream=stream, **BODIES[path]), int)
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_a_reply_that_takes_its_time(pair, path):
+    played = script(
+        "hermes", "<think>One é, two.</think>I will ask, " + hermes(NOW) + " and wait.", chunk_delay=0.02
+    )
+    assert not isinstance(pair.same("hermes", played, path, stream=True, **BODIES[path]), int)
+
+
 def test_messages_names_its_stop_sequence(pair):
     body = {**BODIES["/v1/messages"], "stop_sequences": ["two"]}
     assert (
