@@ -54,7 +54,10 @@ class HuggingFaceReference:
     def describe(self) -> tuple[spec.Spec, Around]:
         """Raises `Uncovered` for a pipeline that only the reference can run."""
         added = {token.content: index for index, token in self.library.get_added_tokens_decoder().items()}
-        return spec.from_tokenizer_json(orjson.loads(self.source), added), self._around()
+        try:
+            return spec.from_tokenizer_json(orjson.loads(self.source), added), self._around()
+        except KeyError as error:  # the reference also reads older layouts, and infers what they leave out
+            raise Uncovered(f"a file without the field {error}") from None
 
     def _around(self) -> Around:
         """Post-processors never read the text, so one probe shows what they do to every text."""

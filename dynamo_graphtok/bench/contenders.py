@@ -5,9 +5,11 @@ from __future__ import annotations
 import fnmatch
 import hashlib
 import importlib.util
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -109,16 +111,20 @@ def _fastokens(name: str, model: Model, source: bytes) -> Contender:
 
 def _toktier(name: str, model: Model, source: bytes) -> Contender:
     import toktier
-    from toktier.artifacts import ArtifactManifest
+    from toktier.artifacts import ArtifactManifest, ArtifactStore, LocalDirectorySource
     from toktier.artifacts.tables import ARTIFACT_MANIFEST
 
-    manifest, digest = ArtifactManifest.load(ARTIFACT_MANIFEST), hashlib.sha256(source).hexdigest()
-    for family in manifest.families():
-        if any(file.sha256 == digest for file in manifest.get(family).files):
+    listed, digest = ArtifactManifest.load(ARTIFACT_MANIFEST), hashlib.sha256(source).hexdigest()
+    for entry in map(listed.get, listed.families()):
+        if files := tuple(file for file in entry.files if file.sha256 == digest):
             break
     else:
         raise ValueError("it lists no family with this tokenizer.json")
-    tokenizer = toktier.load(family, gpu_delivery="prebuilt")
+    with tempfile.TemporaryDirectory() as folder:  # hand it the file, so that it needs no hub
+        Path(folder, files[0].name).write_bytes(source)
+        manifest = ArtifactManifest({entry.family: replace(entry, files=files, local_dir=folder)})
+        ArtifactStore(manifest, source=LocalDirectorySource()).ensure(entry.family)
+        tokenizer = toktier.load(entry.family, manifest=manifest, gpu_delivery="prebuilt")
     return Contender(
         name, lambda text: tokenizer.encode(text, lookup="off"), True, lambda result: np.array(result.ids)
     )

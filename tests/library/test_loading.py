@@ -78,6 +78,7 @@ def test_a_bad_setting_is_named(setting):
     [
         ({"normalizer": {"type": "Lowercase"}}, "normalizer"),
         ({"added_tokens": [added_token("the", 257, lstrip=True)]}, "lstrip"),
+        ({"normalizer": {"strip_left": True, "strip_right": True}}, "type"),
         ({"post_processor": template("A", "A")}, "post-processor"),
     ],
 )
