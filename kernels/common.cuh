@@ -8,17 +8,16 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 struct alignas(16) Request {
-    u32 size;        // bytes of input
-    u32 room;        // ids that fit at `output`
+    u32 size;  // bytes of input
+    u32 room;  // ids that fit at `output`
     u32* output;
-    u32 part_bytes;  // 0, or the input is still being copied, in parts of this size
 };
 
 // Shared with the host, which fills the request and clears `reply` before each replay.
 struct Mailbox {
     Request request;
-    alignas(64) u64 parts;   // a byte for each part, set once it is there
-    alignas(128) u64 reply;  // status << 32 | number of ids
+    u64 unused[14];  // the host polls `reply`: keep it off the line that the device reads
+    u64 reply;       // status << 32 | number of ids
 };
 
 enum Queue { UP_TO_8, UP_TO_16, UP_TO_32, UP_TO_CHUNK, QUEUES };
@@ -36,10 +35,8 @@ struct alignas(16) State {
     u32 nfc_ticket;
     u32 total;
     u32 blocks_done;
-    Request request;
-    u64 parts;  // the last that was seen of `Mailbox::parts`
-    u32 polling;  // a block is reading `Mailbox::parts`
-    u32 polls;
+    u32 room;
+    u32* output;
 };
 
 static_assert(sizeof(State) <= 128, "its size in graphs/encode.toml");
@@ -57,12 +54,11 @@ constexpr u32 GROUP = TILE / THREADS;
 constexpr u32 END_BYTE = 0xFF;  // stands after the text, where it reads as an added token
 static_assert(GROUP == 8, "a thread owns one 64-bit word of text and one byte of `starts`");
 
-// On Hopper a stage is launched while the one before it still runs. This waits until that one has
-// ended and its writes are visible, then lets the next stage get ready in the same way.
+// On Hopper a stage starts as the last blocks of the one before it exit, without the usual gap.
+// This waits until that stage's writes are visible.
 DEVICE void await_previous_stage() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -26,8 +26,8 @@ STAGE(emit, 8) {
     __shared__ u32 packed[TILE];
     await_previous_stage();
     const Text text = live_text(b);
-    const u32 room = b.state->request.room;
-    u32* output = b.state->request.output;
+    const u32 room = b.state->room;
+    u32* output = b.state->output;
     for (u32 tile = blockIdx.x; tile < text.tiles; tile += gridDim.x) {
         const u32 position = tile * TILE + GROUP * threadIdx.x;
         const u32 bits = ((const u8*)b.starts)[position / GROUP] & group_bits_before(position, text.size);

@@ -6,7 +6,6 @@
 //         candidate's length and alias, and `chains` picks among them.
 // A block owns a tile, and reads a margin on each side that is longer than any added token.
 #include "added.cuh"
-#include "arrival.cuh"
 #if NFC
 #include "nfc.cuh"
 #endif
@@ -62,7 +61,7 @@ DEVICE void check_group(const Buffers& b, const u8* window, u32 at, u32 position
     bool valid = true;
     for (u32 index = 0; index < GROUP; index++)
         valid &= position + index > size || is_valid_utf8(window + at + index, position + index == size);
-    if (!valid) atomicMax(&b.state->failure, STATUS_INVALID_UTF8);  // late input outranks it
+    if (!valid) b.state->failure = STATUS_INVALID_UTF8;
 #if NFC
     if (may_need_nfc(b, window, at)) b.state->needs_nfc = 1;
 #endif
@@ -77,13 +76,9 @@ STAGE(ingest, 8) {
 
     starts_added[threadIdx.x] = __ldg(b.added_branches + threadIdx.x) != 0;
     await_previous_stage();
-    const u32 size = b.state->size, part_bytes = b.state->request.part_bytes;
+    const u32 size = b.state->size;
     for (u32 tile = blockIdx.x; tile < tiles_for(size); tile += gridDim.x) {
         const u32 origin = tile * TILE - MARGIN;  // wraps below zero in the first tile
-        if (part_bytes) {
-            if (threadIdx.x == 0) await_input(b, part_bytes, tile ? origin : 0, min(origin + SPAN, size) - 1);
-            __syncthreads();
-        }
         if (threadIdx.x < SPAN / 16) {
             // The tile comes first, so that its warps read whole aligned lines over the bus.
             const u32 slot = (threadIdx.x + MARGIN / 16) % (SPAN / 16);

@@ -38,7 +38,7 @@ class GpuEngine:
 
     def __init__(self, device: Device, plan: Plan, memory_bytes: int) -> None:
         layout, self.memory_bytes = plan.slots_within(memory_bytes)
-        self.min_bytes = plan.limits.min_bytes
+        self.min_bytes = plan.min_bytes
         self._buckets = sorted({bucket for buckets in layout for bucket in buckets})
         self.max_bytes = self._buckets[-1]
         self._device = device
@@ -54,7 +54,7 @@ class GpuEngine:
             capacity: queue.SimpleQueue() for capacity in sorted(slot.capacity for slot in self._slots)
         }
         for slot in self._slots:
-            self._start(slot, b"warm up", Mode.PLAIN)
+            self._start(slot, b"warm up", Mode.FRUGAL)
             self._finish(slot, slot.wait)
 
     @classmethod
@@ -85,9 +85,7 @@ class GpuEngine:
         if self._release.detach():
             _stranded.append(self._device)
 
-    def _start(
-        self, slot: Slot, data: Text, mode: Mode, skip: int = 0, into: tuple[int, int] | None = None
-    ) -> bool:
+    def _start(self, slot: Slot, data: Text, mode: Mode, skip: int = 0, into: tuple[int, int] | None = None) -> bool:
         """Whether the replay has already ended. Unless this raises, `_finish` must follow."""
         if self._fault:
             self._free[slot.capacity].put(slot)
@@ -125,7 +123,7 @@ class GpuEngine:
     ) -> NDArray[np.uint32]:
         """The ids of UTF-8 text, between `prefix` and `suffix`: one launch and one wait."""
         slot = self._take(len(data), len(prefix) + len(suffix))
-        self._start(slot, data, Mode.OVERLAPPED, len(prefix))
+        self._start(slot, data, Mode.FASTEST, len(prefix))
         return self._finish(slot, slot.ids, prefix, suffix)
 
     async def encode_async(
@@ -138,7 +136,7 @@ class GpuEngine:
         slot = self._take_free(len(data), len(prefix) + len(suffix))
         if slot is None:
             return await asyncio.to_thread(self.encode, data, prefix, suffix)
-        if self._start(slot, data, Mode.PLAIN, len(prefix)):
+        if self._start(slot, data, Mode.FRUGAL, len(prefix)):
             return self._finish(slot, slot.ids, prefix, suffix)
         waiting = self._finishers.submit(self._finish, slot, slot.ids, prefix, suffix)
         return await asyncio.shield(asyncio.wrap_future(waiting))
@@ -152,7 +150,7 @@ class GpuEngine:
     def encode_into(self, data: Text, address: int, room: int) -> int:
         """Writes up to `room` ids at a device address, and returns their number."""
         slot = self._take(len(data), 0)
-        self._start(slot, data, Mode.OVERLAPPED, into=(address, room))
+        self._start(slot, data, Mode.FASTEST, into=(address, room))
         return self._finish(slot, slot.wait)
 
     def encode_to_device(

@@ -20,7 +20,7 @@ _MOST_BYTES = 1 << 24  # a queued piece has 24 bits for its position
 
 
 class Status(enum.IntEnum):
-    """How a replay ended. The names of 3 to 6 are the reasons for leaving a text to the CPU."""
+    """How a replay ended. The names after INVALID_UTF8 are the reasons for leaving a text to the CPU."""
 
     DONE = 1
     INVALID_UTF8 = 2
@@ -28,15 +28,6 @@ class Status(enum.IntEnum):
     NFC_OVERFLOW = 4  # NFC made the text longer than the buffers
     DROPPED_BYTE = 5  # the vocabulary lacks a byte of the text
     UNSETTLED_PIECE = 6  # the seams of a long piece reach too far, or too often, to mend
-    LATE_INPUT = 7  # the graph gave up waiting for the host's copy, and is replayed
-
-
-@dataclass(frozen=True)
-class Limits:
-    min_bytes: int
-    overlap_bytes: int
-    threads_bytes: int
-    timeout_seconds: float
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,8 @@ class Plan:
         built = tables.build(spec, graph["constants"]["LONGEST_WORD"])
         self.tables = built.arrays
         self.constants = graph["constants"] | built.constants | {f"STATUS_{s.name}": s for s in Status}
-        self.limits = Limits(**graph["limits"])
+        self.min_bytes: int = graph["limits"]["min_bytes"]
+        self.timeout: float = graph["limits"]["timeout_seconds"]
         self._stages = [stage for stage in graph["stages"] if self._applies(stage)]
         self._pointers = (
             graph["host"]

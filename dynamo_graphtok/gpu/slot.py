@@ -12,38 +12,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Declined, DeviceError, InputError
-from . import feed
+from . import copier
 from .device import Device
 from .pinned import Loan, Pinned
 from .plan import Plan, Status
 
 SPECIAL_IDS = 1024  # room beside a full bucket's ids for those that go before and after them
-_REQUEST = struct.Struct("IIQI")  # `Request` in kernels/common.cuh
-_PART_BYTES, _PARTS, _REPLY = 2, 8, 16  # where these fields of `Mailbox` are, in 64-bit words
+_REQUEST = struct.Struct("IIQ")  # `Request` in kernels/common.cuh
+_REPLY = 16  # where `Mailbox.reply` is, in 64-bit words
 _SPIN_SECONDS = 600e-6  # an ordinary replay ends within this; sleeping would cost more than it saves
 _POLL_SECONDS = 50e-6
 _LEND_FROM = 8192  # ids; fewer are as quickly copied
 
 
 class Mode(enum.Enum):
-    OVERLAPPED = enum.auto()  # launch, then copy: the least latency
-    PLAIN = enum.auto()  # copy, then launch: the least time on the GPU, which a server shares
-    UNFUSED = enum.auto()  # copy, then launch kernel by kernel
+    FASTEST = enum.auto()  # other threads help to copy a large text
+    FRUGAL = enum.auto()  # they do not: a server wants the least CPU time
+    UNFUSED = enum.auto()  # the same as FASTEST, but kernel by kernel
 
 
 class Slot:
     def __init__(self, device: Device, plan: Plan, tables: dict[str, int], buckets: list[int]) -> None:
         self.capacity = capacity = buckets[-1]
-        self._buckets, self._limits = buckets, plan.limits
-        mailbox, text = Pinned(device, 4096), Pinned(device, capacity)
-        self._mailbox, self._input = mailbox.bytes.cast("Q"), text.bytes
-        self._flags = mailbox.bytes[8 * _PARTS :]
+        self._buckets, self._timeout = buckets, plan.timeout
+        mailbox, self._input = Pinned(device, 4096), Pinned(device, capacity)
+        self._mailbox = mailbox.bytes.cast("Q")
         self._output, *self._spares = (Pinned(device, 4 * (capacity + SPECIAL_IDS)) for _ in range(2))
 
         sizes = plan.scratch(capacity)
         state = device.upload(np.zeros(sizes.pop("state"), np.uint8))
         addresses = {name: device.allocate(size) for name, size in sizes.items()}
-        addresses |= tables | {"state": state, "mailbox": mailbox.address, "input": text.address}
+        addresses |= tables | {"state": state, "mailbox": mailbox.address, "input": self._input.address}
         self._argument = plan.argument(addresses, capacity)
         self._stream = device.stream()
         chains = [plan.launches(bucket, device.multiprocessors) for bucket in buckets]
@@ -51,20 +50,19 @@ class Slot:
 
     def start(self, data: bytes | memoryview, skip: int, into: tuple[int, int] | None, mode: Mode) -> None:
         """Launches an encode whose ids go `skip` ids into the slot's output, or `into` (address, room)."""
-        size, limits = len(data), self._limits
+        size = len(data)
+        if mode is Mode.FRUGAL:
+            self._input.bytes[:size] = data
+        else:
+            copier.copy(data, self._input)
         address, room = into or (self._output.address + 4 * skip, self.capacity)
-        chain, self._replay = self._graphs[bisect.bisect_left(self._buckets, size)]
-        overlaps = mode is Mode.OVERLAPPED and size >= limits.overlap_bytes and feed.STORES_IN_ORDER
-        if not overlaps:
-            self._input[:size] = data
-        _REQUEST.pack_into(self._mailbox, 0, size, room, address, feed.part_bytes(size) if overlaps else 0)
-        self._mailbox[_PARTS] = self._mailbox[_REPLY] = 0
+        chain, replay = self._graphs[bisect.bisect_left(self._buckets, size)]
+        _REQUEST.pack_into(self._mailbox, 0, size, room, address)
+        self._mailbox[_REPLY] = 0
         if mode is Mode.UNFUSED:
-            return self._stream.launch_each(chain, self._argument)
-        self._replay()
-        if overlaps:
-            copy = feed.copy_with_helpers if size >= limits.threads_bytes else feed.copy_in_parts
-            copy(memoryview(data), self._input[:size], self._flags)
+            self._stream.launch_each(chain, self._argument)
+        else:
+            replay()
 
     def spin(self) -> bool:
         """Waits for a moment, keeping the GIL: getting it back can take longer than a replay."""
@@ -77,14 +75,13 @@ class Slot:
 
     def settle(self) -> int:
         """Waits for the reply. The driver's own wait has no time limit, so this polls."""
-        timeout = self._limits.timeout_seconds
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + self._timeout
         while not self._mailbox[_REPLY]:
             self._stream.check()
             overdue = time.monotonic() > deadline
             time.sleep(_POLL_SECONDS)
             if overdue and not self._mailbox[_REPLY]:
-                raise DeviceError(f"the graph did not finish within {timeout:g} s")
+                raise DeviceError(f"the graph did not finish within {self._timeout:g} s")
         return self._mailbox[_REPLY]
 
     def wait(self) -> int:
@@ -93,10 +90,6 @@ class Slot:
         status = reply >> 32
         if status == Status.DONE:
             return reply & 0xFFFFFFFF
-        if status == Status.LATE_INPUT:
-            self._mailbox[_PART_BYTES] = self._mailbox[_REPLY] = 0
-            self._replay()
-            return self.wait()
         if status == Status.INVALID_UTF8:
             raise InputError("the text is not valid UTF-8")
         raise Declined(Status(status).name.lower())

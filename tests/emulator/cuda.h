@@ -52,8 +52,4 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { r
 inline unsigned atomicAdd(unsigned* address, unsigned value) { return __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST); }
 inline unsigned atomicOr(unsigned* address, unsigned value) { return __atomic_fetch_or(address, value, __ATOMIC_SEQ_CST); }
 inline unsigned atomicXor(unsigned* address, unsigned value) { return __atomic_fetch_xor(address, value, __ATOMIC_SEQ_CST); }
-inline void atomicMax(unsigned* address, unsigned value) {
-    for (unsigned seen = 0; seen < value && !__atomic_compare_exchange_n(address, &seen, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {}
-}
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

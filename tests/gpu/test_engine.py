@@ -1,7 +1,6 @@
 """Buckets, slots, ownership of results, the memory cap, and faults."""
 
 import asyncio
-import dataclasses
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,8 @@ import numpy as np
 import pytest
 
 from dynamo_graphtok.errors import Declined, DeviceError
-from dynamo_graphtok.gpu import feed
-from dynamo_graphtok.gpu.plan import Plan, Status
+from dynamo_graphtok.gpu import copier
+from dynamo_graphtok.gpu.plan import Plan
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests import emulator
 from tests.families import expected, folder
@@ -82,22 +81,10 @@ def test_a_request_is_one_launch(subject, gated):
     assert gated.launches == before + 1
 
 
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("threads_bytes", [0, 1 << 30])
-def test_input_that_arrives_after_the_launch(subject, monkeypatch, late, threads_bytes):
-    engine = subject.new_engine()
-    for slot in engine._slots:
-        slot._limits = dataclasses.replace(slot._limits, overlap_bytes=1, threads_bytes=threads_bytes)
-    for name in ("copy_in_parts", "copy_with_helpers") if late else ():
-
-        def after_the_graph_gave_up(*arguments, copy=getattr(feed, name)):
-            assert Status.LATE_INPUT in [slot.settle() >> 32 for slot in engine._slots]
-            copy(*arguments)
-
-        monkeypatch.setattr(feed, name, after_the_graph_gave_up)
-    for size in (1, 4095, 4096, 4097, 8192, 16384):
-        text = ("é" * (size // 2) + "a" * (size % 2), ("ab c" * size)[:size])[size % 3 == 1]
-        np.testing.assert_array_equal(engine.encode(text.encode()), subject.reference.encode(text))
+@pytest.mark.parametrize("size", [1999, 2000, 3001, 16384])
+def test_a_copy_shared_with_other_threads(subject, monkeypatch, size):
+    monkeypatch.setattr(copier, "_PART_BYTES", 1000)
+    subject.check(prose(size, size).encode()[:size].decode(errors="ignore"))
 
 
 def test_special_ids_memoryviews_and_single_launches(subject):
@@ -166,7 +153,7 @@ def test_a_slow_request_does_not_hold_up_others(subject, gated):
 def test_a_hang_or_an_error_fails_this_and_every_later_request(subject, gated, error, message):
     engine = subject.new_engine(gated)
     for slot in engine._slots:
-        slot._limits = dataclasses.replace(slot._limits, timeout_seconds=0.05)
+        slot._timeout = 0.05
     gated.gate.clear()
     gated.error = error
     for _ in range(5):
