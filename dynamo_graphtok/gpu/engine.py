@@ -85,7 +85,9 @@ class GpuEngine:
         if self._release.detach():
             _stranded.append(self._device)
 
-    def _start(self, slot: Slot, data: Text, mode: Mode, skip: int = 0, into: tuple[int, int] | None = None) -> bool:
+    def _start(
+        self, slot: Slot, data: Text, mode: Mode, skip: int = 0, into: tuple[int, int] | None = None
+    ) -> bool:
         """Whether the replay has already ended. Unless this raises, `_finish` must follow."""
         if self._fault:
             self._free[slot.capacity].put(slot)
