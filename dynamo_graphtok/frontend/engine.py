@@ -33,10 +33,8 @@ _WARM_UP_TEXT = b"def warm_up(tokens: int = 1024) -> None: ...\n" * 1024
 class Engines:
     """`on_fatal` is called when a model cannot have the GPU that was demanded."""
 
-    def __init__(
-        self, options: Options, desk: Desk, *, session_affinity: bool, on_fatal: Callable[[], None]
-    ) -> None:
-        self._options, self._desk, self._session_affinity = options, desk, session_affinity
+    def __init__(self, options: Options, config: Any, desk: Desk, *, on_fatal: Callable[[], None]) -> None:
+        self._options, self._config, self._desk = options, config, desk
         self._on_fatal = on_fatal
         # Dynamo holds the engines, so a model goes with its last worker, and a tokenizer with its last model.
         self._models: weakref.WeakValueDictionary[str, Preprocessor] = weakref.WeakValueDictionary()
@@ -89,7 +87,7 @@ class Engines:
         stats = lease.tokenizer.stats()
         logger.info("%s is tokenized by the %s engine. %s", card.name, stats.engine, stats.detail)
         model = Preprocessor(
-            card, template, lease.tokenizer, model_replies, router, self.metrics, self._session_affinity
+            card, template, lease.tokenizer, model_replies, router, self.metrics, self._config
         )
         weakref.finalize(model, id, lease)  # holds the lease for as long as the model lives
         return model

@@ -98,7 +98,7 @@ class Gateway:
         upstream, outcome = await self._preprocess(request, api, body)
         if isinstance(outcome, Routed):
             del body
-            return await relay(request, upstream, outcome.headers)
+            return await relay(request, upstream, outcome.headers, outcome.shortcut)
         async with upstream:
             await upstream.read()  # to its end, so that Dynamo does not count a client that left
         if isinstance(outcome, Refusal):

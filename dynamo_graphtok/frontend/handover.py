@@ -45,11 +45,9 @@ async def _lists_model(stock: Upstream, body: bytes) -> bool:
 
 
 def _with_content(body: bytes) -> bytes | None:
-    """The body with `content: ""` for `content: null`, on which many templates fail. None if it has none."""
+    """The body with `content: ""` for null and [], on which many templates fail. None if it has neither."""
     request = _parsed(body)
-    lacking = [
-        m for m in request.get("messages", ()) if m["role"] == "assistant" and m.get("content") is None
-    ]
+    lacking = [m for m in request.get("messages", ()) if m.get("content") in (None, [])]
     for message in lacking:
         message["content"] = ""
     return orjson.dumps(request) if lacking else None

@@ -6,8 +6,6 @@ import logging
 import sys
 from types import ModuleType
 
-from .options import option_parser, split_arguments
-
 logger = logging.getLogger(__name__)
 
 TESTED_DYNAMO = "1.6.1"
@@ -40,7 +38,14 @@ def _dynamo() -> ModuleType:
 
 
 def main() -> None:
-    dynamo = _dynamo()
+    dynamo = _dynamo()  # first: the imports below need it
+
+    import uvloop
+
+    from .launch import Launch, run_replicas
+    from .options import option_parser, split_arguments
+    from .replica import Replica
+
     arguments = sys.argv[1:]
     options, sys.argv[1:] = split_arguments(arguments)
     if {"-h", "--help"} & set(arguments):
@@ -54,12 +59,6 @@ def main() -> None:
         return dynamo.main()
     if config.http_port + options.replicas > 1 << 16:
         option_parser().error("--graphtok-replicas takes ports beyond 65535")
-
-    import uvloop
-
-    from .launch import Launch, run_replicas
-    from .replica import Replica
-
     dynamo._raise_fd_limit()
     dynamo.dump_config(config.dump_config_to, config)
     launch = Launch(options, config, arguments, sys.argv[1:])

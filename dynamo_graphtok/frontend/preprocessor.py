@@ -1,5 +1,6 @@
 """One model's preprocessor: from a chat request to ids, and on to Dynamo's router."""
 
+import os
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from .metrics import Metrics
 from .outcomes import HandOver, Refusal
 from .rendering import ChatTemplate
 from .replies import Replies
+from .replies.shortcut import Shortcut
 from .structural_tags import structural_tag
 from .ticket import Api, Routed, Ticket
 
@@ -27,7 +29,7 @@ class Preprocessor:
     replies: Replies
     router: Any
     metrics: Metrics
-    session_affinity: bool
+    config: Any  # Dynamo's FrontendConfig
 
     async def route(
         self, request: dict[str, Any], context: Any, ticket: Ticket
@@ -58,6 +60,9 @@ class Preprocessor:
             "x-graphtok-engine": record.engine,
             "x-graphtok-tokenize-ms": f"{record.seconds * 1000:.3f}",
         }
+        if ticket.api is Api.CHAT and request.get("stream") and not _dynamo_needs_every_chunk(self.config):
+            shortcut = Shortcut()
+            return Routed(headers, shortcut), shortcut.around(reply)
         return Routed(headers), reply
 
     def _options(self, request: dict[str, Any], ticket: Ticket) -> dict[str, Any]:
@@ -77,7 +82,7 @@ class Preprocessor:
         if tag := structural_tag(request, self.card):
             routed["sampling_options"]["guided_decoding"] = {"structural_tag": tag}
         if session := sessions.agent_context(ticket.headers):
-            if self.session_affinity:
+            if self.config.session_affinity_ttl_secs is not None:
                 raise HandOver("session_affinity")  # the router reads it from a context that the hook lacks
             if ticket.api is Api.ANTHROPIC:
                 session["input_trigger"] = sessions.anthropic_input_trigger(ticket.body)
@@ -100,3 +105,11 @@ class Preprocessor:
         ticket.remember(request, messages, rendering)
         self.metrics.rendered(self.card.name, time.perf_counter() - start, len(messages), ticket.shared)
         return rendering.prompt.replace(b"\0", b"")  # as stock Dynamo does; no copy if there is none
+
+
+def _dynamo_needs_every_chunk(config: Any) -> bool:
+    return (
+        config.enable_streaming_reasoning_dispatch
+        or config.reasoning_field_name != "reasoning_content"
+        or "DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS" in os.environ
+    )

@@ -13,6 +13,8 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from .replies.shortcut import Shortcut
+
 LOOPBACK = "127.0.0.1"
 _PER_CONNECTION = ("connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect")
 HEADER_LIMITS: dict[str, Any] = {"max_line_size": 64 << 10, "max_field_size": 64 << 10}
@@ -94,7 +96,10 @@ class Upstream:
 
 
 async def relay(
-    request: web.BaseRequest, upstream: aiohttp.ClientResponse, extra: Mapping[str, str]
+    request: web.BaseRequest,
+    upstream: aiohttp.ClientResponse,
+    extra: Mapping[str, str],
+    shortcut: Shortcut | None = None,
 ) -> web.StreamResponse:
     """Leaving early closes the connection to Dynamo, which then cancels the request."""
     async with upstream:
@@ -102,12 +107,19 @@ async def relay(
         response.headers.update(extra)
         try:
             await response.prepare(request)
+            if shortcut:
+                shortcut.write = response.write
             while data := await upstream.content.readany():
                 if upstream.content.at_eof():
                     await response.write_eof(data)
                     break
                 await response.write(data)
+                if shortcut:
+                    shortcut.relayed(data)
         except (aiohttp.ClientError, ConnectionError):
             if request.transport:  # with no last chunk, so that the client knows the reply was cut short
                 request.transport.abort()
+        finally:
+            if shortcut:
+                shortcut.write = None
         return response

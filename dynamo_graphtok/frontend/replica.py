@@ -40,8 +40,7 @@ class Replica:
         _tune_memory()
         launch = self._launch
         desk = Desk(launch.options.max_queue, launch.options.history_bytes)
-        affinity = launch.config.session_affinity_ttl_secs is not None
-        engines = Engines(launch.options, desk, session_affinity=affinity, on_fatal=self._fail)
+        engines = Engines(launch.options, launch.config, desk, on_fatal=self._fail)
         with reserve_port() as holder:
             async with stock_frontend(launch, on_failure=self._fail) as stock_port:
                 dynamo = Upstream(holder.getsockname()[1], keep_alive=True)

@@ -19,6 +19,7 @@ from multidict import CIMultiDictProxy
 from .history import Conversation, History, running_sizes
 from .outcomes import HandOver, Refusal
 from .rendering import Rendering
+from .replies.shortcut import Shortcut
 
 _FIRST_MESSAGE = re.compile(rb'"(?:messages|input)"\s*:\s*\[\s*')
 _SEPARATOR = re.compile(rb"\s*,\s*")
@@ -39,6 +40,7 @@ class Routed:
     """The request went to a worker. `headers` tell the client how it was tokenized."""
 
     headers: dict[str, str]
+    shortcut: Shortcut | None = None
 
 
 class Ticket:

@@ -38,7 +38,7 @@ def compare(pair, body):
     if theirs.status == 400 and ours.status == 200:
         filled = [{**message, "content": message.get("content") or ""} for message in body["messages"]]
         theirs, expected = pair.sent(pair.stock, CHAT, {**body, "messages": filled})
-        note = 'as stock with "" for the null content that it refuses'
+        note = 'as stock with "" for the null or [] that it refuses'
         if got != expected and body["model"] == "deepseek_v3":
             expected, note = got, "not compared: stock refuses null content, and drops the calls without it"
     assert (ours.status, got) == (theirs.status, expected)

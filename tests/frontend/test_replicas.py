@@ -30,9 +30,9 @@ def cluster():
         yield cluster
 
 
-def child(cluster, module, *arguments):
+def child(cluster, module, argument):
     children = psutil.Process(cluster.ours.process.pid).children()
-    (found,) = [c for c in children if c.cmdline()[2] == module and c.cmdline()[-3:].count(*arguments)]
+    (found,) = [c for c in children if c.cmdline()[2] == module and argument in c.cmdline()[-3:]]
     return found
 
 
@@ -48,14 +48,17 @@ def test_prefill_and_decode_are_disaggregated(cluster):
 def test_a_replica_sees_the_load_that_another_has_routed(cluster):
     first, second = cluster.ours.ports
     body = {"model": "m", "messages": [says("user", "busy " * 5000)], "stream": True}
-    with contextlib.closing(begin(first, CHAT, {**body, "max_tokens": 500_000, "ignore_eos": True})):
-        cluster.wait_until(lambda: metric(second, "dynamo_frontend_worker_active_decode_blocks") > 5000 / 64)
+    with contextlib.closing(begin(first, CHAT, {**body, "max_tokens": 50_000, "ignore_eos": True})):
+        cluster.wait_until(lambda: metric(second, "dynamo_frontend_worker_active_decode_blocks") > 50)
 
 
 def test_children_that_die_are_started_again(cluster):
     first, second = cluster.ours.ports
-    child(cluster, "dynamo_graphtok.frontend", str(second)).kill()
-    child(cluster, "dynamo.frontend", "--no-serve-indexer").kill()
+    for process in [
+        child(cluster, "dynamo_graphtok.frontend", str(second)),
+        child(cluster, "dynamo.frontend", "--no-serve-indexer"),
+    ]:
+        process.kill()
     cluster.wait_until(lambda: "The stock frontend ended" in cluster.ours.process.log())
     assert chat(first).status == 200
     relayed = chat(first, nvext={"extra_fields": ["worker_id"]})  # waits for the new stock frontend

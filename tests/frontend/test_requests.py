@@ -152,12 +152,13 @@ def test_completions_stay_on_dynamos_own_path(pair):
 
 @pytest.mark.parametrize("model", ["qwen3", "smollm2"])
 @pytest.mark.parametrize("fields", [{}, {"logprobs": True}])
-def test_null_content_is_taken_as_empty(pair, model, fields):
+@pytest.mark.parametrize("nothing", [None, []])
+def test_no_content_is_taken_as_empty(pair, model, fields, nothing):
     def body(content):
         return {"model": model, "messages": [ASK, calls("{}", content=content), result("ok")], **fields}
 
-    assert ask(pair.stock, CHAT, body(None)).status == 400
-    assert pair.sent(pair.ours, CHAT, body(None))[1] == pair.sent(pair.stock, CHAT, body(""))[1] != []
+    assert ask(pair.stock, CHAT, body(nothing)).status == 400
+    assert pair.sent(pair.ours, CHAT, body(nothing))[1] == pair.sent(pair.stock, CHAT, body(""))[1] != []
 
 
 def test_reasoning_stands_in_for_null_content(pair):

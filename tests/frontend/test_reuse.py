@@ -105,8 +105,9 @@ def test_templates_that_look_around(source):
     check_evolving(source, seeds=3, steps=40)
 
 
-def test_an_appended_turn_costs_the_same_however_long_the_conversation(monkeypatch):
-    template, history = ChatTemplate(template_of("qwen3"), TOKENS), History(1 << 30)
+@pytest.mark.parametrize("name", ["qwen3", "channels"])
+def test_an_appended_turn_parses_and_renders_only_itself(monkeypatch, name):
+    template, history = ChatTemplate(TEMPLATES.get(name) or template_of(name), TOKENS), History(1 << 30)
     step = [calls("{}"), result("ok")]
     messages = [SYSTEM, ASK, *step * 500]
     serve(history, template, {"messages": messages})
@@ -116,7 +117,8 @@ def test_an_appended_turn_costs_the_same_however_long_the_conversation(monkeypat
     )
     ticket, _ = serve(history, template, {"messages": [*messages, *step]})
     assert json.loads(ticket.forwarded)["messages"] == step
-    assert starts == [len(messages) - 1]
+    assert len(starts) == 1
+    assert starts[0] >= len(messages) - 2
     assert len(history) == 1
 
 

@@ -17,7 +17,11 @@ from tests.frontend.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, metric
 
 REQUESTS = int(os.environ.get("GRAPHTOK_SOAK_REQUESTS", "400"))
 CLIENTS, ROUNDS, HISTORY_BYTES = 8, 10, 1 << 20
-TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+# It names reasoning_content, so that Dynamo leaves that field alone.
+TEMPLATE = (
+    "{# reasoning_content #}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+)
 KINDS = {
     "chat": 55,
     "leaves": 10,

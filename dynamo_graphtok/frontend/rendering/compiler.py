@@ -16,6 +16,7 @@ from jinja2 import nodes
 from ..outcomes import HandOver, Refusal
 from . import library, values
 from .expressions import Scope, unsupported
+from .lookahead import hoist_searches
 from .resume import Loop, Output, Run
 
 _PARSER = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
@@ -30,7 +31,9 @@ class Template:
             values.unsupported("a carriage return or an uncommon escape")
         names = {**vars(values), **vars(library), "Loop": Loop}
         try:
-            exec(_Compiler(_PARSER.parse(source)).source, names)
+            tree = _PARSER.parse(source)
+            hoist_searches(tree, _PARSER)
+            exec(_Compiler(tree).source, names)
         except (jinja2.TemplateSyntaxError, SyntaxError) as error:
             values.unsupported(f"syntax that cannot be compiled ({error})")
         self._render = names["render"]

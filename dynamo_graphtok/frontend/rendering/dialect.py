@@ -79,13 +79,21 @@ class Dialect:
             and not shows_reasoning([_MARK, _OTHER_MARK])
         )
 
-        # Dynamo drops `content: null`, and then refuses the request if the template needs the field.
-        # Such a template gets the stand-in with which it shows the tool call, and else an empty text.
+        # Agents send `content: null`, which Dynamo drops, and `content: []`. Stock refuses the request if
+        # the template needs text there. Such a template gets an empty text, or null if it then shows a call.
+        def with_content(**content: Any) -> str | None:
+            return shown(_tool_step(arguments, **content)[:2])
+
         self._missing_content: Message = {}
-        if shown(_tool_step(arguments)) is None:
-            with_text, with_null = (shown(_tool_step(arguments, content=c)) or "" for c in ("", None))
+        if with_content() is None:
+            with_text, with_null = with_content(content="") or "", with_content(content=None) or ""
             needs_null = "probed" in with_null and "probed" not in with_text
             self._missing_content = {"content": None if needs_null else ""}
+        self._needs_text = {
+            role
+            for role in _ROLES
+            if shown([_says("user"), _says(role, [])]) is None and shown([_says("user"), _says(role, "")])
+        }
 
     def prepare(self, messages: list[Message], start: int) -> Iterator[tuple[int, Message]]:
         """Each message for the template, after the index of the first one that went into it."""
@@ -112,7 +120,11 @@ class Dialect:
         if type(content) is list:
             if any(part["type"] != "text" for part in content):
                 raise HandOver("media")
-            if content and not self._text_parts:
+            if not content and message["role"] in self._needs_text:
+                message = {**message, "content": ""}
+                if "tool_calls" in message and not message.get("reasoning_content"):
+                    message.update(self._missing_content)
+            elif content and not self._text_parts:
                 message = {**message, "content": "\n".join([part["text"] for part in content])}
         elif self._text_parts and content is not None:
             message = {**message, "content": _as_parts(content)}
