@@ -131,7 +131,7 @@ def _tool(name: str, description: str) -> dict[str, Any]:
 def _read_corpus(corpus: Path | None, rng: random.Random) -> str:
     if corpus is not None and not corpus.exists():
         raise SizingError(f"--corpus {corpus} does not exist")
-    paths = sorted(_library_files() if corpus is None else _user_files(corpus))
+    paths = sorted(filter(Path.is_file, _library_files() if corpus is None else _user_files(corpus)))
     rng.shuffle(paths)
     texts, room = [], _CORPUS_CHARACTERS
     for path in paths:
@@ -159,5 +159,5 @@ def _user_files(corpus: Path) -> list[Path]:
     if corpus.is_file():
         return [corpus]
     # This text goes to a server, so hidden files such as .env stay out.
-    paths = (path for path in corpus.rglob("*") if path.is_file() and not path.is_symlink())
+    paths = (path for path in corpus.rglob("*") if not path.is_symlink())
     return [path for path in paths if not any(part[0] == "." for part in path.relative_to(corpus).parts)]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import secrets
 import select
 import socket
@@ -28,6 +29,12 @@ _SILENCE_SECONDS = 180  # they report four times a second, but may first have gi
 
 # Gets the samples so far, and how many requests still wait past the target. True stops the sending.
 Watcher = Callable[[list[Sample], int], bool]
+
+
+def raise_file_limit() -> None:
+    """Every streaming reply holds sockets, and the usual soft limit is 1,024. Children inherit this."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Generator:

@@ -5,7 +5,7 @@ import math
 import sys
 
 from . import arrivals, files, results, samples, workload
-from .generator import Generator
+from .generator import Generator, raise_file_limit
 from .rig import Rig, summary_line
 
 MISSED, INVALID = 1, 3
@@ -25,6 +25,7 @@ def main(args: argparse.Namespace) -> int:
     )
     processes = args.processes or min(math.ceil(share), len(results.usable_cpus()))
 
+    raise_file_limit()
     with Generator(processes) as generator:
         generator.open(traffic, args.url, args.header, args.timeout)
         rig = Rig(generator, args.p99, args.timeout)

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -83,13 +82,16 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def add_traffic(add: Callable[..., Any]) -> None:
-    """What is sent. The context length is left to each command, since `capacity` takes several."""
+    """What is sent. The context length is left to each command, since `capacity` takes several.
+
+    Values stay plain, with no Path, because Locust's master sends them to its workers.
+    """
     add("--model", help="the model's name on the server")
     add("--tokenizer", help="a Hugging Face name or a folder, to size the prompts (default: the model)")
     add("--max-context-tokens", type=tokens, default=1_000_000, help="cap on TraceLab's contexts (1M)")
-    add("--requests", type=Path, metavar="FILE", help="replay the chat requests of a JSON Lines file")
+    add("--requests", metavar="FILE", help="replay the chat requests of a JSON Lines file")
     add("--as-recorded", action="store_true", help="send --requests whole and in order, not turn by turn")
-    add("--corpus", type=Path, metavar="PATH", help="a file or folder of text (default: Python's library)")
+    add("--corpus", metavar="PATH", help="a file or folder of text (default: Python's library)")
     add("--conversations", type=count, metavar="N", help="how many are live at once")
     add("--cold-share", type=share, help="share of steps that open or compact a conversation (0.0162)")
     add("--output-tokens", type=count, metavar="N", help="max_tokens (214, or TraceLab's distribution)")

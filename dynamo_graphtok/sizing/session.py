@@ -7,7 +7,7 @@ from ..local import Model
 from . import files, servers
 from .errors import SizingError
 from .figures import MEDIAN_OUTPUT_TOKENS
-from .generator import Generator
+from .generator import Generator, raise_file_limit
 from .options import MAX_CONTEXT
 from .plan import Plan, Scenario
 from .results import Record
@@ -56,6 +56,7 @@ def _usable(step: Record) -> Record:
 @contextlib.contextmanager
 def start(plan: Plan, frontend: str, settings: Record) -> Iterator[Session]:
     flags, cores = plan.flags, plan.cores
+    raise_file_limit()
     with contextlib.ExitStack() as stack:
         server = servers.Server(flags.url, {"frontend": flags.server_pid} if flags.server_pid else {})
         if cores:

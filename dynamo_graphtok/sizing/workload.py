@@ -3,6 +3,7 @@
 import argparse
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
 from . import corpus, recordings
 from .conversations import Conversations
@@ -47,9 +48,9 @@ def from_flags(
         output_tokens=flags.output_tokens,
         tools=not flags.no_tools,
         affinity=flags.affinity,
-        requests=flags.requests,
+        requests=Path(flags.requests) if flags.requests else None,
         as_recorded=flags.as_recorded,
-        corpus=flags.corpus,
+        corpus=Path(flags.corpus) if flags.corpus else None,
         extra_body=flags.extra_body or {},
         seed=flags.seed,
     )
