@@ -46,13 +46,13 @@ def _automaton(first: State, kinds: list[Kind], advance: Callable[[State, Kind],
     for state in states:  # grows while it is walked, as does `effects`
         states += [new for new in dict.fromkeys(advance(state, kind) for kind in kinds) if new not in states]
     count = len(states)
-    identity = tuple(range(count))
-    moves = [identity, *(tuple(states.index(advance(state, kind)) for state in states) for kind in kinds)]
-    effects = [*((state,) * count for state in range(count)), identity]
+    identity = bytes(range(count))  # an effect lists the state that each state turns into
+    moves = [identity, *(bytes(states.index(advance(state, kind)) for state in states) for kind in kinds)]
+    effects = [*(bytes([state]) * count for state in range(count)), identity]
     numbers = {effect: number for number, effect in enumerate(effects)}
 
-    def compose(earlier: tuple[int, ...], later: tuple[int, ...]) -> int:
-        effect = tuple(later[state] for state in earlier)
+    def compose(earlier: bytes, later: bytes) -> int:
+        effect = earlier.translate(later.ljust(256))
         if effect not in numbers:
             numbers[effect] = len(effects)
             effects.append(effect)
