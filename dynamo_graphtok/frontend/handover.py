@@ -3,45 +3,46 @@
 import asyncio
 import contextlib
 import time
+from typing import Any
 
 import aiohttp
 import orjson
 from aiohttp import web
 
-from .outcomes import Refusal
 from .relay import Upstream, route
 
 _PATIENCE_SECONDS = 60  # for a stock frontend that is starting again, or still loading the model
 
 
 async def hand_over(stock: Upstream, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(aiohttp.ClientConnectorError):  # nothing was sent
-            response = await stock.send(request, body)
-            if response.status == 400 and (completed := _with_content(body)):
-                response.release()
-                return await stock.send(request, completed)
-            if response.status not in (404, 503) or await _lists_model(stock, body):
-                if response.status != 404:
-                    return response
-                response.release()  # it has found the model in the meantime
-                return await stock.send(request, body)
+    response = None
+    with contextlib.suppress(aiohttp.ClientConnectorError):  # nothing was sent
+        response = await stock.send(request, body)
+    if response is None or response.status in (404, 503):
+        if response is not None:
             response.release()
-        await asyncio.sleep(0.1)
-    raise Refusal(503, "")
+        await _wait_for_model(stock, _parsed(body).get("model"))
+        response = await stock.send(request, body)
+    if response.status == 400 and (completed := _with_content(body)):
+        response.release()
+        response = await stock.send(request, completed)
+    return response
 
 
-def _parsed(body: bytes) -> dict:
+def _parsed(body: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         return orjson.loads(body)
     return {}
 
 
-async def _lists_model(stock: Upstream, body: bytes) -> bool:
-    response = await stock.get(route("MODELS", "/v1/models"))
-    listed = [model["id"] for model in (await response.json())["data"]] if response.ok else []
-    return _parsed(body).get("model") in listed
+async def _wait_for_model(stock: Upstream, name: str | None) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(aiohttp.ClientError):
+            response = await stock.get(route("MODELS", "/v1/models"))
+            if response.ok and any(model["id"] == name for model in (await response.json())["data"]):
+                return
+        await asyncio.sleep(0.1)
 
 
 def _with_content(body: bytes) -> bytes | None:

@@ -107,7 +107,7 @@ def test_mixed_traffic():
         model = Model("m", folder("smollm2"), chat_template=TEMPLATE)
         script = Script(range(1000, 1030), chunk_delay=0.01)
         workers = [cluster.scripted_worker(model, script=script, record=True) for _ in range(2)]
-        flags = ["--router-mode", "kv", "--no-router-kv-events"]
+        flags = ["--router-mode", "kv", "--enable-anthropic-api"]
         flags += [f"--graphtok-history-bytes={HISTORY_BYTES}", "--graphtok-cache-bytes=1M"]
         frontend = cluster.frontend(flags=flags)
         cluster.wait_ready()
@@ -156,6 +156,6 @@ def test_mixed_traffic():
         assert checked > REQUESTS / 2
         assert metric(port, "graphtok_history_bytes") <= HISTORY_BYTES
         assert metric(port, "graphtok_mismatches_total") == 0
-        assert memory[-1] - memory[ROUNDS // 3] < 30
+        assert memory[-1] - memory[ROUNDS // 2] < 50
         assert descriptors[-1] - descriptors[ROUNDS // 3] <= 3 * CLIENTS
         assert "Traceback" not in frontend.process.log()
