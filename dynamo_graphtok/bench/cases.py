@@ -66,20 +66,21 @@ class Texts:
     ) -> tuple[list[bytes], Tokenizer]:
         """Next turns of different conversations, and a CPU tokenizer that has all of them cached.
 
-        The conversations share their first tenth, as agents share a system prompt.
+        The conversations share their first tenth, as agents share a system prompt. Their sizes
+        vary by a fifth each way: were all equal, no next turn could reuse the memory of an earlier one.
         """
         size = self._size("append", tokens)
         tokenizer = Tokenizer(self._model, Options("cpu", cache_bytes=1 << 40))
         base = self._corpora.take("append", size + size // 2) or b""
         if base and tokens:  # every conversation has this text, so fit its size rather than trust the mean
             size = size * tokens // len(tokenizer.encode(base[: character_start(base, size)], cache=False))
-        base = base[: character_start(base, size)]
         shared = character_start(base, size // 10)
         rng = random.Random(0)
         full = []
         for number in range(conversations if base else 0):
-            turn = character_start(base, rng.randrange(shared, len(base)))
-            own = b"conversation %d\n" % number + base[turn:] + base[shared:turn]
+            end = character_start(base, min(len(base), round(size * rng.uniform(0.8, 1.2))))
+            turn = character_start(base, rng.randint(min(shared, end), end))
+            own = b"conversation %d\n" % number + base[turn:end] + base[shared:turn]
             if number * size < _HISTORY_BYTES:
                 full.append(history := base[:shared] + own)
             else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib.util
+import time
 from collections.abc import Iterator
-from typing import Any
 
 from tqdm import tqdm
 
@@ -15,6 +15,7 @@ from ..tokenizer import Tokenizer
 from . import cases, contenders, report
 from .contenders import REFERENCE, REPAIR, Contender
 from .corpora import DESCRIPTIONS, NAMES, Corpora
+from .report import Loaded, Run
 from .timing import Case, Result, call, measure
 
 Plan = list[tuple[str, int | None]]  # (corpus, tokens)
@@ -50,11 +51,13 @@ def _run_case(
     return results
 
 
-def _run_model(name: str, plan: Plan, args: argparse.Namespace, notes: list[str]) -> Iterator[list[Result]]:
+def _run_model(name: str, plan: Plan, args: argparse.Namespace, run: Run) -> Iterator[list[Result]]:
     """The results of each case in turn; none where the corpus has too little text."""
     wanted = contenders.matching(args.engines).__contains__
+    start = time.perf_counter()
     with Tokenizer.from_pretrained(name, args.device, gpu_min_bytes=0, cache_bytes=0) as best:
-        model = best.model
+        run.models.append(Loaded(name, time.perf_counter() - start, best.stats().gpu_memory_bytes))
+        model, notes = best.model, run.notes
         if not best.engines.gpu:
             notes.append(f"{name}: no GPU figures: {best.stats().detail}")
         peers, absent = contenders.peers(model, wanted)
@@ -87,20 +90,22 @@ def bench(args: argparse.Namespace) -> bool:
     plan: Plan = [
         (corpus, tokens) for corpus in corpora for tokens in args.tokens or cases.default_sizes(corpus)
     ]
-    results: list[Result] = []
-    notes = [f"{corpus}: {DESCRIPTIONS[corpus]}" for corpus in corpora]
-    settings: dict[str, Any] = {key: getattr(args, key) for key in ("samples", "seconds", "conversations")}
+    run = Run(
+        settings={key: getattr(args, key) for key in ("samples", "seconds", "conversations")},
+        notes=[f"{corpus}: {DESCRIPTIONS[corpus]}" for corpus in corpora],
+    )
+    results = run.results
     with tqdm(total=len(plan) * len(args.model), unit="case", leave=False, disable=None) as progress:
         for name in args.model:
             progress.set_description(name)
-            for rows in _run_model(name, plan, args, notes):
+            for rows in _run_model(name, plan, args, run):
                 if rows:
                     results += rows
                     progress.write(report.table(rows))
                     if args.json:  # after each case, so that a run that is cut short keeps what it has
-                        report.write_json(args.json, results, settings, notes)
+                        report.write_json(args.json, run)
                 progress.update()
-    print("\n".join([report.describe_machine(), *notes]))
+    print(report.footer(run))
     if not results:
         raise InputError("nothing was timed")
     if args.plot:

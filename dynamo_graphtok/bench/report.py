@@ -21,6 +21,21 @@ _PACKAGES = ("dynamo-graphtok", "tokenizers", "tiktoken", "gigatoken", "fastoken
 _RIVALS = ("gigatoken", "gigatoken-parallel", "fastokens")
 
 
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    model: str
+    ready_seconds: float  # the time of `from_pretrained`
+    gpu_memory_bytes: int  # beyond the CUDA context
+
+
+@dataclasses.dataclass
+class Run:
+    settings: dict[str, Any]
+    notes: list[str]
+    models: list[Loaded] = dataclasses.field(default_factory=list)
+    results: list[Result] = dataclasses.field(default_factory=list)
+
+
 @functools.cache
 def machine() -> dict[str, Any]:
     found: dict[str, Any] = {"cpu": platform.machine(), "cores": os.cpu_count(), "gpu": None}
@@ -37,10 +52,15 @@ def machine() -> dict[str, Any]:
     return found
 
 
-def describe_machine() -> str:
+def footer(run: Run) -> str:
     found = machine()
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-    return f"{found['gpu'] or 'No GPU'}; {found['cores']} cores of {found['cpu']}; {versions}"
+    hardware = f"{found['gpu'] or 'No GPU'}; {found['cores']} cores of {found['cpu']}; {versions}"
+    loads = [
+        f"{one.model}: ready in {one.ready_seconds:.1f} s; {one.gpu_memory_bytes >> 20} MiB of GPU memory"
+        for one in run.models
+    ]
+    return "\n".join([hardware, *loads, *run.notes])
 
 
 def table(rows: list[Result]) -> str:
@@ -67,12 +87,6 @@ def table(rows: list[Result]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_json(path: Path, results: list[Result], settings: dict[str, Any], notes: list[str]) -> None:
-    document = {
-        "format": FORMAT_VERSION,
-        "machine": machine(),
-        "settings": settings,
-        "notes": notes,
-        "results": [dataclasses.asdict(row) for row in results],
-    }
+def write_json(path: Path, run: Run) -> None:
+    document = {"format": FORMAT_VERSION, "machine": machine(), **dataclasses.asdict(run)}
     path.write_text(json.dumps(document, indent=1) + "\n")

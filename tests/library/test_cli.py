@@ -135,7 +135,10 @@ def test_bench_times_every_engine_and_writes_json_and_a_plot(run, toy, tmp_path,
     assert status == 0
     assert "json: synthetic" in printed
     assert plot.read_bytes().startswith(b"\x89PNG")
-    rows = json.loads(out.read_text())["results"]
+    document = json.loads(out.read_text())
+    (loaded,), rows = document["models"], document["results"]
+    assert loaded["ready_seconds"] > 0
+    assert f"{loaded['gpu_memory_bytes'] >> 20} MiB of GPU memory" in printed
     assert {row["engine"] for row in rows} >= set(contenders.OURS) - {"graphtok-cpu-str"} | set(
         engine_names[1:]
     )
@@ -143,7 +146,7 @@ def test_bench_times_every_engine_and_writes_json_and_a_plot(run, toy, tmp_path,
     long = {row["engine"]: row for row in rows if (row["corpus"], row["size"]) == ("append", "6k tokens")}
     assert long["graphtok-repair"]["ran_on"] == {"repair (cached)": 3}
     assert long["graphtok-gpu"]["ran_on"] == {"gpu": 3}
-    assert 6500 < long["graphtok-gpu"]["tokens"] < 7300
+    assert 5400 < long["graphtok-gpu"]["tokens"] < 8400
 
 
 @pytest.mark.usefixtures("wrong_after_zebra")
