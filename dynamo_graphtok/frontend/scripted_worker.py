@@ -6,9 +6,10 @@ worker.json holds the cards, script.json and script-SEED.json the replies, and *
 
 import array
 import asyncio
+import contextlib
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,21 @@ class Player:
         self._folder = folder
         self._recording = record
 
-    async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
+    async def generate(
+        self, request: dict[str, Any], context: Any, response_sender: Any = None
+    ) -> AsyncIterator[dict[str, Any]]:
+        """Naming `response_sender` lets a handler push its chunks, which is cheaper than yielding them."""
+        async with contextlib.aclosing(self._play(request, context)) as chunks:
+            async for chunk in chunks:
+                if response_sender is None:  # a caller in this process, such as a health check
+                    yield chunk
+                    continue
+                try:
+                    response_sender.send(chunk)
+                except RuntimeError:  # the frontend has closed the stream
+                    return
+
+    async def _play(self, request: dict[str, Any], context: Any) -> AsyncGenerator[dict[str, Any], None]:
         prompt = request["token_ids"]
         packed = isinstance(prompt, bytes)
         prompt_tokens = len(prompt) // 4 if packed else len(prompt)

@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from .models import Model, Script
 from .processes import HOST, ClusterError, Process, free_ports
 
 NAMESPACE = "local"  # the namespace "dynamo" would discover every other one
+_LOAD_FAILURE = re.compile(r'Model materialization failed.*?group=\["(.*?)",.*attempt=3 .*error=(.*)')
 _HOST_VARIABLES = (
     "DYN_HTTP_HOST",
     "DYN_TCP_RPC_HOST",
@@ -45,6 +47,12 @@ class Frontend:
             return all(_listed_models(port).issuperset(names) for port in self.ports)
         except (OSError, http.client.HTTPException):
             return False
+
+    def check_loading(self, names: Collection[str]) -> None:
+        """Dynamo retries a model that it cannot load for ever, and says so only in its log."""
+        for name, cause in _LOAD_FAILURE.findall(self.process.log()):
+            if name in names:
+                raise ClusterError(f"{self.process.name} cannot load the model {name}: {cause}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,9 +205,15 @@ class Cluster:
         """Wait until every worker has registered, and every frontend lists every model."""
         served = [name for process, names in self._workers if not process.stopped for name in names]
         frontends = [frontend for frontend in self._frontends if not frontend.process.stopped]
-        self.wait_until(
-            lambda: self._card_count() >= len(served) and all(f.serves(served) for f in frontends), timeout
-        )
+
+        def is_ready() -> bool:
+            for frontend in frontends:
+                if not frontend.serves(served):
+                    frontend.check_loading(served)
+                    return False
+            return self._card_count() >= len(served)
+
+        self.wait_until(is_ready, timeout)
 
     def wait_until(self, condition: Callable[[], object], timeout: float = 60) -> None:
         """Poll `condition`. Fails at once if a process ends that was not asked to."""

@@ -68,9 +68,9 @@ def _replay(frontend: Frontend, requests: list[Request]) -> int:
 
 def _device_note(folder: Path) -> str:
     try:
-        Tokenizer.from_pretrained(folder, device="cuda", cache_bytes=0)
+        Tokenizer.from_pretrained(folder, device="cuda", cache_bytes=0).close()
     except DeviceError as error:
-        return f"No GPU is in use ({error}). The CPU engine gives the same ids."
+        return f"No GPU is in use, so the CPU engine gives the ids.\n  ({error})"
     return "The GPU is in use."
 
 

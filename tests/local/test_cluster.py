@@ -65,6 +65,13 @@ def test_a_process_that_ends_shows_its_log():
         cluster.wait_ready()
 
 
+def test_a_model_that_dynamo_cannot_load_is_named():
+    with Cluster() as cluster, pytest.raises(ClusterError, match=r"cannot load the model m:.*chat_template"):
+        cluster.scripted_worker(Model("m", folder("gpt2")))
+        cluster.frontend(stock=True)
+        cluster.wait_ready()
+
+
 def test_children_get_their_cpus_and_no_inherited_dynamo_variable(monkeypatch):
     monkeypatch.setenv("DYN_ROUTER_MODE", "random")
     cpus = os.sched_getaffinity(0)

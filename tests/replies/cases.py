@@ -200,6 +200,7 @@ BETTER_THAN_STOCK = {
     ("hermes", "json with a name"): ("", '{"name": "Ada", "age": 36}', []),
     ("qwen25", "json with a name"): ("", '{"name": "Ada", "age": 36}', []),
     ("llama", "two calls"): ("", "", [("edit", ARGUMENTS), ("now", "{}")]),
+    ("llama", "two tagged"): ("", "", [("edit", ARGUMENTS), ("now", "{}")]),
     ("llama", "text then call"): ("", "I will edit. ", [("edit", ARGUMENTS)]),
     ("llama", "tagged code"): ("", "print(1)", []),
     ("v3", "fence in a string"): ("", "", [("edit", '{"path":"```json\\n1\\n```"}')]),
