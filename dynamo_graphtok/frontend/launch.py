@@ -88,12 +88,11 @@ async def run_replicas(launch: Launch) -> int:
     statuses: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, statuses.put_nowait, 0)
-    if launch.config.router_mode == "kv":
-        os.environ.setdefault("DYN_ROUTER_REPLICA_SYNC", "true")
-
     # By default each replica would start a thread for every core, and they would only queue for its GIL.
     share = len(os.sched_getaffinity(0)) // launch.options.replicas
-    threads = {"DYN_RUNTIME_NUM_WORKER_THREADS": str(max(share, 2))}
+    defaults = {"DYN_RUNTIME_NUM_WORKER_THREADS": str(max(share, 2))}
+    if launch.config.router_mode == "kv":
+        defaults["DYN_ROUTER_REPLICA_SYNC"] = "true"
 
     def fail() -> None:
         statuses.put_nowait(CANNOT_START)
@@ -104,7 +103,7 @@ async def run_replicas(launch: Launch) -> int:
             port = launch.config.http_port + index
             command = [__package__, *launch.arguments, "--graphtok-replicas", "1", "--http-port", str(port)]
             command += ["--no-serve-indexer"] if index else []
-            env = threads | _without(*(_FIXED_PORTS if index else ())) | {_STOCK_PORT: str(stock_port)}
+            env = defaults | _without(*(_FIXED_PORTS if index else ())) | {_STOCK_PORT: str(stock_port)}
             replicas.append(Child(f"The replica on port {port}", command, env))
         async with _supervised(replicas, fail):
             return await statuses.get()

@@ -39,8 +39,6 @@ def compare(pair, body):
         filled = [{**message, "content": message.get("content") or ""} for message in body["messages"]]
         theirs, expected = pair.sent(pair.stock, CHAT, {**body, "messages": filled})
         note = 'as stock with "" for the null or [] that it refuses'
-        if got != expected and body["model"] == "deepseek_v3":
-            expected, note = got, "not compared: stock refuses null content, and drops the calls without it"
     assert (ours.status, got) == (theirs.status, expected)
     if ours.status != 200:
         return f"refused with {ours.status}, as by stock"

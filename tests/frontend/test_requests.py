@@ -7,7 +7,7 @@ import re
 import pytest
 
 from dynamo_graphtok.local import Cluster, Model
-from tests.families import FAMILIES, folder, reference
+from tests.families import FAMILIES, folder
 from tests.frontend import cases
 from tests.frontend.cases import ASK, BUDGET, CONVERSATIONS, TEMPLATES, TOOLS, calls, result, says
 from tests.frontend.expressions import DATA, HANDED_OVER, SNIPPETS, TEMPLATE
@@ -146,11 +146,17 @@ def test_hand_over_of_a_whole_model_and_of_other_apis(pair):
     assert "message_stop" in pair.same(forced, ANTHROPIC, cases.HEADERS[2], handover="guided_decoding").text
 
 
+def test_a_worker_that_does_not_exist(pair):
+    body = {"model": "qwen3", "messages": [ASK], "nvext": {"backend_instance_id": 1}}
+    for stream in (False, True):
+        assert pair.same({**body, "stream": stream}).status >= 400
+
+
 def test_completions_stay_on_dynamos_own_path(pair):
     assert pair.same({"model": "qwen3", "prompt": "def f("}, "/v1/completions").status == 200
 
 
-@pytest.mark.parametrize("model", ["qwen3", "smollm2"])
+@pytest.mark.parametrize("model", ["qwen3", "smollm2", "deepseek_v3"])
 @pytest.mark.parametrize("fields", [{}, {"logprobs": True}])
 @pytest.mark.parametrize("nothing", [None, []])
 def test_no_content_is_taken_as_empty(pair, model, fields, nothing):
@@ -164,12 +170,6 @@ def test_no_content_is_taken_as_empty(pair, model, fields, nothing):
 def test_reasoning_stands_in_for_null_content(pair):
     messages = [ASK, calls("{}", content=None, reasoning_content="Hm.", name="n"), result("ok")]
     assert pair.same({"model": "everything", "messages": messages}).status == 200
-
-
-def test_null_content_stays_null_where_the_template_then_shows_the_call(pair):
-    body = {"model": "deepseek_v3", "messages": [ASK, calls('{"path": "a"}', content=None), result("ok")]}
-    (request,) = pair.sent(pair.ours, CHAT, body)[1]
-    assert 'edit\n```json\n{"path": "a"}' in reference("deepseek_v3").decode(request["token_ids"], False)
 
 
 @pytest.mark.parametrize("model", ["budget", "lenient"])

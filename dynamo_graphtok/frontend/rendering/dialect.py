@@ -80,15 +80,8 @@ class Dialect:
         )
 
         # Agents send `content: null`, which Dynamo drops, and `content: []`. Stock refuses the request if
-        # the template needs text there. Such a template gets an empty text, or null if it then shows a call.
-        def with_content(**content: Any) -> str | None:
-            return shown(_tool_step(arguments, **content)[:2])
-
-        self._missing_content: Message = {}
-        if with_content() is None:
-            with_text, with_null = with_content(content="") or "", with_content(content=None) or ""
-            needs_null = "probed" in with_null and "probed" not in with_text
-            self._missing_content = {"content": None if needs_null else ""}
+        # the template needs text there. Here such a template gets an empty text.
+        self._needs_content = shown(_tool_step(arguments)[:2]) is None
         self._needs_text = {
             role
             for role in _ROLES
@@ -122,8 +115,6 @@ class Dialect:
                 raise HandOver("media")
             if not content and message["role"] in self._needs_text:
                 message = {**message, "content": ""}
-                if "tool_calls" in message and not message.get("reasoning_content"):
-                    message.update(self._missing_content)
             elif content and not self._text_parts:
                 message = {**message, "content": "\n".join([part["text"] for part in content])}
         elif self._text_parts and content is not None:
@@ -137,7 +128,7 @@ class Dialect:
                 message = _with_inline_reasoning(message, reasoning)
             elif self._joins_reasoning and type(reasoning) is list:
                 message = {**message, "reasoning_content": "\n".join(filter(None, reasoning))}
-        return message if "content" in message else {**message, **self._missing_content}
+        return {**message, "content": ""} if self._needs_content and "content" not in message else message
 
 
 def _joined(first: Message, second: Message) -> Message:
