@@ -193,7 +193,7 @@ def _saturation_line(probe: Record) -> str:
     costs = (
         f"{role} {use['cpu_ms_per_request']:.3g} ms a request, {use['cores_busy']:.1f} cores"
         for role, use in probe["usage"].items()
-        if role != "gpu"
+        if "cpu_ms_per_request" in use
     )
     return f"saturates at {probe['rate']:.4g} req/s, {probe['errors']} errors; {', '.join(costs)}"
 

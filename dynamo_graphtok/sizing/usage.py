@@ -42,6 +42,7 @@ class Meter:
         self._roles, self._idle_gpu = roles, idle_gpu
         self._times: list[float] = []
         self._cpu: dict[str, list[float]] = {role: [] for role in roles}
+        self._machine: list[float] = []
         self._memory = dict.fromkeys(roles, 0)
         self._gpu: list[tuple[float, Gpu]] = []
         self._done = threading.Event()
@@ -71,6 +72,9 @@ class Meter:
 
     def _sample(self) -> None:
         self._times.append(time.monotonic())
+        usable = os.sched_getaffinity(0)
+        cores = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in usable)
+        self._machine.append(sum(times.user + times.nice + times.system for times in cores))
         for role, processes in self._trees.items():
             memory = 0
             for process in processes:
@@ -95,6 +99,9 @@ class Meter:
                 "cores_busy": float(after - before) / max(end - start, 1e-3),
                 "memory_mib": round(self._memory[role] / _MIB),
             }
+        ours = sum(cpu[-1] - cpu[0] for cpu in self._cpu.values())
+        others = max(0, self._machine[-1] - self._machine[0] - ours)
+        summary["other_programs"] = {"cores_busy": others / (self._times[-1] - self._times[0])}
         if self._idle_gpu and self._gpu:
             during = [gpu for at, gpu in self._gpu if start <= at <= end] or [self._gpu[-1][1]]
             summary["gpu"] = {

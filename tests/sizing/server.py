@@ -22,8 +22,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append((self.path, dict(self.headers), body))
+        self.server.reply(self, body)
+
+    def handle(self):
         with contextlib.suppress(ConnectionError):
-            self.server.reply(self, body)
+            super().handle()
 
     def stream(self, *steps, status=200, end=True):
         """Bytes are sent as chunks, and numbers are pauses."""

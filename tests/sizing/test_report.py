@@ -7,10 +7,11 @@ from html.parser import HTMLParser
 import pytest
 
 
-def usage(frontend_ms, busy=7.8, workers=2.0, gpu=False):
+def usage(frontend_ms, busy=7.8, workers=2.0, others=0.1, gpu=False):
     roles = {"frontend": (frontend_ms, busy, 8192), "workers": (3, workers, 900), "generator": (1, 0.5, 700)}
     keys = ("cpu_ms_per_request", "cores_busy", "memory_mib")
     used = {role: dict(zip(keys, figures, strict=True)) for role, figures in roles.items()}
+    used["other_programs"] = {"cores_busy": others}
     return used | ({"gpu": {"busy": 0.05, "memory_mib": 8000, "total_mib": 80000}} if gpu else {})
 
 
@@ -100,6 +101,7 @@ def test_stock_is_named_when_it_is_the_better_buy(report):
     [
         ({}, "frontend CPU"),
         ({"busy": 5, "workers": 5.9}, "the workers"),
+        ({"busy": 2, "others": 6}, "other programs"),
         ({"busy": 2}, "slow requests, with cores to spare"),
     ],
 )

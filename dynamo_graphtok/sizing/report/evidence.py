@@ -36,6 +36,7 @@ def cautions(scenarios: Sequence[Scenario]) -> Iterator[str]:
         "The workers or the load generator gave out first, so the frontend may hold more": (
             lambda f: f.binds in (WORKERS, GENERATOR)
         ),
+        "Other programs were using the machine, so measure again when it is idle": lambda f: f.disturbed,
         "No rate failed, so the frontend may hold more": lambda f: f.passed and not f.failed,
         "The search ended with over 25% between the pass and the failure": (
             lambda f: f.passed and f.failed and f.failed["rate"] > _WIDE_GAP * f.passed["rate"]
@@ -140,7 +141,7 @@ def _split(finding: Finding, scenarios: Sequence[Scenario]) -> str | None:
     others = [
         (s, ms) for s in scenarios[1:] if (f := s.find(finding.frontend)) and (ms := f.cpu_ms("saturation"))
     ]
-    parts = []
+    parts, prompt = [], 0.0
     longer = [(s.context, ms) for s, ms in others if s.stream_interval == base.stream_interval]
     if longer := [(context, ms) for context, ms in longer if isinstance(context, int)]:
         context, ms = longer[0]
@@ -152,7 +153,7 @@ def _split(finding: Finding, scenarios: Sequence[Scenario]) -> str | None:
         if scenario.context == base.context and scenario.stream_interval and base.stream_interval:
             tokens = finding.method["traffic"]["output_tokens"] or MEDIAN_OUTPUT_TOKENS
             chunks, more = tokens / base.stream_interval, tokens / scenario.stream_interval
-            streaming = min(total, max(0, (ms - total) / (more - chunks) * chunks))
+            streaming = min(total - prompt, max(0, (ms - total) / (more - chunks) * chunks))
             parts.append(f"about {percent(streaming / total)} grows with the reply's chunks (streaming)")
             break
     return f"{finding.name}: of {number(total)} ms, {', and '.join(parts)}." if parts else None

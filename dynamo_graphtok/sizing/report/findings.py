@@ -14,6 +14,7 @@ from ..wording import frontend_name, scenario_name
 
 RIVAL = "stock-fastokens"
 FRONTEND_CPU, WORKERS, GENERATOR = "frontend CPU", "the workers", "the load generator"
+_DISTURBED = 0.2  # of the machine's cores
 _FULL = 0.8  # of a group's cores, over a trial that has lulls
 
 
@@ -61,6 +62,12 @@ class Finding:
             return (usage["workers"]["cores_busy"] + usage["generator"]["cores_busy"]) / cores
         return usage[role]["cores_busy"] / cores
 
+    @property
+    def disturbed(self) -> bool:
+        """Whether other programs took a good part of a local test's machine."""
+        taken = (self.failed or {}).get("usage", {}).get("other_programs", {}).get("cores_busy", 0)
+        return not self.method["urls"] and taken > _DISTURBED * self.run["environment"]["cores"]
+
     def _binds(self) -> str:
         if not self.failed:
             return "not reached"
@@ -75,6 +82,8 @@ class Finding:
         fullest = max(loads, key=lambda part: loads[part] or 0)
         if (loads[fullest] or 0) >= _FULL:
             return fullest
+        if self.disturbed:
+            return "other programs"
         if self.failed["errors"] > allowed_misses(self.failed["requests"]):
             return "failed requests"
         return "the server" if loads[FRONTEND_CPU] is None else "slow requests, with cores to spare"
