@@ -66,6 +66,11 @@ def _replay(frontend: Frontend, requests: list[Request]) -> int:
     return failures
 
 
+def _has_chat_template(folder: Path) -> bool:
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    return bool(settings.get("chat_template")) or (folder / "chat_template.jinja").exists()
+
+
 def _device_note(folder: Path) -> str:
     try:
         Tokenizer.from_pretrained(folder, device="cuda", cache_bytes=0).close()
@@ -79,6 +84,8 @@ def run(tokenizer: str, requests_path: Path | None) -> int:
     model = Model(_SERVED_NAME, tokenizer)
     with Cluster({"DYN_LOG": "info"}) as cluster:
         folder = cluster.model_folder(model)
+        if not _has_chat_template(folder):
+            raise TokenizerFileError(f"{tokenizer} has no chat template, and the demo sends chat requests")
         print(
             f"Starting Dynamo on {HOST}: this frontend, KV routing and two mockers for {tokenizer}",
             flush=True,

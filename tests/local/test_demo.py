@@ -33,6 +33,12 @@ def test_later_turns_go_to_the_worker_that_holds_the_conversation():
     assert workers[-1] in workers[:-1]
 
 
+def test_a_model_with_no_template_is_named_before_anything_starts():
+    done = demo("--model", folder("gpt2"))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "no chat template" in done.stderr
+
+
 def test_a_bad_file_is_named_before_anything_starts(tmp_path):
     (tmp_path / "requests.jsonl").write_text(LINES[0] + "\n{oops\n")
     done = demo("--requests", tmp_path / "requests.jsonl")
