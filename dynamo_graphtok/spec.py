@@ -131,9 +131,8 @@ def _merges(model: dict[str, Any]) -> NDArray[np.int32]:
     if pairs and isinstance(pairs[0], str):
         pairs = [pair.split(" ") for pair in pairs if not pair.startswith("#version")]
     rows = np.empty((len(pairs), 4), np.int32)
-    rows[:, 0] = [ids[left] for left, _ in pairs]
-    rows[:, 1] = [ids[right] for _, right in pairs]
-    rows[:, 2] = [ids[left + right] for left, right in pairs]
+    rows[:, :2] = np.fromiter(map(ids.get, itertools.chain.from_iterable(pairs)), np.int32).reshape(-1, 2)
+    rows[:, 2] = np.fromiter(map(ids.get, map("".join, pairs)), np.int32)
     rows[:, 3] = np.arange(len(pairs))
     # The reference keeps the last rank of a pair that is listed twice.
     keys = rows[:, 0].astype(np.int64) << 32 | rows[:, 1]

@@ -16,7 +16,7 @@ struct Pair {
 };
 
 DEVICE Pair find_merge(const Buffers& b, u32 left, u32 right) {
-    const uint4 slot = find_pair(b.pairs, PAIR_SLOTS, left, right);
+    const uint4 slot = find_pair(b.pairs, b.pair_slots, left, right);
     return {slot.z, slot.w, third_value(slot)};
 }
 

@@ -57,7 +57,7 @@ DEVICE u32 compose(const Buffers& b, u32* points, u32 count) {
     for (u32 index = 0; index < count; index++) {
         const u32 point = points[index];
         if (starter != NONE && (kept == starter + 1 || points[kept - 1] >> 24 < point >> 24)) {
-            const u32 composite = find_pair(b.compositions, COMPOSITION_SLOTS, points[starter], point & POINT).z;
+            const u32 composite = find_pair(b.compositions, b.composition_slots, points[starter], point & POINT).z;
             if (composite != NONE) {
                 points[starter] = composite;
                 continue;

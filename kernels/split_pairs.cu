@@ -15,20 +15,25 @@ constexpr u64 EIGHT_SPACES = 0x2020202020202020ull;
 
 DEVICE u32 spaced(u32 point) { return point == BAR ? ' ' : point; }
 
-// How many spaces end at this group's start, or NONE if that is not the whole run.
-DEVICE u32 spaces_before(const u8* text, u32 position) {
+// How many spaces of a run's last token lie before this group, or NONE if that cannot be told.
+DEVICE u32 spaces_before(const Buffers& b, const u8* text, u32 position) {
     u32 start = position;
     while (start && *(const u64*)(text + start - GROUP) == EIGHT_SPACES)
         if (position - (start -= GROUP) > FURTHEST_RUN) return NONE;
     while (start && text[start - 1] == ' ') start--;
-    return start && text[start - 1] == BAR_LAST_BYTE ? NONE : position - start;
+    if (!b.space_run || (start && text[start - 1] == BAR_LAST_BYTE)) return NONE;
+    return start == position ? 0 : (position - start - 1) % b.space_run + 1;
 }
 
-// Whether a token of spaces ends after this many of them. A lone space may yet join what follows.
-DEVICE bool ends_run_token(u32 spaces, bool run_goes_on) {
-    if (!SPACE_RUN || !spaces || spaces == NONE) return false;
-    const u32 rest = spaces % max(SPACE_RUN, 1u);
-    return rest == 0 || (rest > 1 && !run_goes_on);
+// The same count after one more byte.
+DEVICE u32 spaces_after(const Buffers& b, u32 spaces, u32 byte) {
+    if (byte != ' ') return byte == BAR_LAST_BYTE || !b.space_run ? NONE : 0;
+    return spaces == NONE ? NONE : spaces == b.space_run ? 1 : spaces + 1;
+}
+
+// Whether a token of spaces ends here. A lone space may yet join what follows.
+DEVICE bool ends_run_token(const Buffers& b, u32 spaces, bool run_goes_on) {
+    return spaces != NONE && (spaces == b.space_run || (spaces > 1 && !run_goes_on));
 }
 
 // Mirrors `_join_bits` in dynamo_graphtok/tables/characters.py.
@@ -46,16 +51,16 @@ STAGE(split_pairs, 8) {
         const u32 next = *(const u32*)(text.bytes + position + GROUP);
         const u32 start = position ? character_start(text.bytes, position - 1) : NONE;
         u32 previous = start == NONE ? NONE : spaced(decode(four_bytes(text.bytes, start))), bits = 0;
-        u32 spaces = spaces_before(text.bytes, position);
+        u32 spaces = spaces_before(b, text.bytes, position);
 #pragma unroll
         for (u32 index = 0; index < GROUP; index++) {
             const u32 lead = byte_of(word, index);
             const u32 point = lead >= ALIAS_LEAD ? NONE : spaced(decode(four_bytes(word, next, index)));
             const bool joined = may_join(b, previous, point) && previous != NONE && point != NONE &&
-                                !ends_run_token(spaces, point == ' ');
+                                !ends_run_token(b, spaces, point == ' ');
             bits |= (!is_continuation(lead) && !joined) << index;
             previous = is_continuation(lead) ? previous : point;
-            spaces = lead == ' ' ? spaces + (spaces != NONE) : lead == BAR_LAST_BYTE ? NONE : 0;
+            spaces = spaces_after(b, spaces, lead);
         }
         store_starts(b, position, text.size, bits);
     }

@@ -48,8 +48,8 @@ DEVICE u32 find_word(const Buffers& b, const u8* text, u32 start, u32 length) {
     }
     const u64 hash = mix(first, second, third, length);
     const uint4 entries[2] = {
-        __ldg(b.words + __umulhi((u32)(hash >> 32), WORD_SLOTS)),
-        __ldg(b.words + __umulhi((u32)hash, WORD_SLOTS)),
+        __ldg(b.words + __umulhi((u32)(hash >> 32), b.word_slots)),
+        __ldg(b.words + __umulhi((u32)hash, b.word_slots)),
     };
     for (const uint4& entry : entries) {
         if (entry.x != first || entry.y != second || (entry.w & 0xFF) != length) continue;

@@ -37,18 +37,20 @@ class GpuEngine:
     """Safe from many threads. After a `DeviceError` every later request raises one too."""
 
     def __init__(self, device: Device, plan: Plan, memory_bytes: int) -> None:
-        layout, self.memory_bytes = plan.slots_within(memory_bytes)
+        self._release = weakref.finalize(self, device.close)
+        self._release.atexit = False
+        with ThreadPoolExecutor(1) as compiler:
+            loaded = compiler.submit(device.load, plan.program())
+            layout, self.memory_bytes = plan.slots_within(memory_bytes)  # builds the tables meanwhile
+            loaded.result()
         self.min_bytes = plan.min_bytes
         self._buckets = sorted({bucket for buckets in layout for bucket in buckets})
         self.max_bytes = self._buckets[-1]
         self._device = device
         self._fault: str | None = None
-        self._release = weakref.finalize(self, device.close)
-        self._release.atexit = False
         self._finishers = ThreadPoolExecutor(len(layout), "graphtok-wait")
 
-        device.load(plan.program())
-        tables = {name: device.upload(array) for name, array in plan.tables.items()}
+        tables = {name: device.upload(array) for name, array in plan.tables.arrays.items()}
         self._slots = [Slot(device, plan, tables, buckets) for buckets in layout]
         self._free: dict[int, queue.SimpleQueue[Slot]] = {
             capacity: queue.SimpleQueue() for capacity in sorted(slot.capacity for slot in self._slots)

@@ -13,6 +13,7 @@ from .. import tables
 from ..errors import DeviceError
 from ..paths import data_folder
 from ..spec import Spec
+from ..tables import Tables, added
 
 _PAGE = 2 << 20  # the driver rounds large allocations up to this
 _OVERHEAD = 24 << 20  # an allowance for the code, the graphs, and the pages that small buffers share
@@ -61,9 +62,9 @@ def _literal(value: int) -> str:
 class Plan:
     def __init__(self, spec: Spec, graph: dict[str, Any] | None = None) -> None:
         self._graph = graph = graph or declaration()
-        built = tables.build(spec, graph["constants"]["LONGEST_WORD"])
-        self.tables = built.arrays
-        self.constants = graph["constants"] | built.constants | {f"STATUS_{s.name}": s for s in Status}
+        self._spec, self._added = spec, added.build(spec.added)
+        self.constants = graph["constants"] | tables.constants(spec, self._added)
+        self.constants |= {f"STATUS_{status.name}": status for status in Status}
         self.min_bytes: int = graph["limits"]["min_bytes"]
         self.timeout: float = graph["limits"]["timeout_seconds"]
         self._stages = [stage for stage in graph["stages"] if self._applies(stage)]
@@ -73,6 +74,10 @@ class Plan:
             | {name: f"const {element}" for name, element in graph["tables"].items()}
         )
 
+    @functools.cached_property
+    def tables(self) -> Tables:
+        return tables.build(self._spec, self._added, self.constants["LONGEST_WORD"])
+
     def _applies(self, entry: dict[str, Any]) -> bool:
         return "when" not in entry or bool(self.constants[entry["when"]])
 
@@ -81,7 +86,7 @@ class Plan:
             *(f"#define {name} {_literal(value)}" for name, value in self.constants.items()),
             "struct Buffers {",
             *(f"    {element}* {name};" for name, element in self._pointers.items()),
-            "    u64 capacity;",
+            *(f"    u32 {name};" for name in self._graph["numbers"]),
             "};",
         ]
         headers = {path.name: path.read_text() for path in sorted(data_folder("kernels").glob("*.cu*"))}
@@ -89,9 +94,12 @@ class Plan:
         return Program(main, headers | {"generated.cuh": "\n".join(generated) + "\n"})
 
     def argument(self, addresses: dict[str, int], capacity: int) -> bytes:
-        """The kernels' `Buffers`. What this tokenizer has no use for is null."""
-        values = [*(addresses.get(name, 0) for name in self._pointers), capacity]
-        return struct.pack(f"{len(values)}Q", *values)
+        """The kernels' `Buffers`. What this tokenizer has no use for is zero."""
+        known = addresses | self.tables.numbers | {"capacity": capacity}
+        layout = f"{len(self._pointers)}Q{len(self._graph['numbers'])}I0Q"
+        return struct.pack(
+            layout, *(known.get(name, 0) for name in [*self._pointers, *self._graph["numbers"]])
+        )
 
     def scratch(self, capacity: int) -> dict[str, int]:
         """Bytes of each buffer. They reach past the capacity by the last tile and what it looks ahead to."""
@@ -116,7 +124,7 @@ class Plan:
         Every pool gets one slot before any gets a second, and a slot that does not fit whole
         may do without its largest buckets.
         """
-        used = _OVERHEAD + sum(_taken(table.nbytes) for table in self.tables.values())
+        used = _OVERHEAD + sum(_taken(table.nbytes) for table in self.tables.arrays.values())
         pools = self._graph["pools"]
         assert pools[-1]["buckets"][-1] < _MOST_BYTES
         slots = []

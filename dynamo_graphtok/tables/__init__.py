@@ -1,4 +1,7 @@
-"""A tokenizer's description -> the arrays that the kernels read, and the constants they are compiled with."""
+"""A tokenizer's description -> the constants that the kernels are compiled with, and the arrays they read.
+
+The constants take no time to find and the arrays take seconds, so the compiler can run meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -9,58 +12,62 @@ from numpy.typing import NDArray
 
 from ..spec import Spec, Splitter
 from . import added, automata, characters, hashing, nfc, rivals, vocabulary
-from .rules import Kind
+from .rules import RULES, Kind
 
 
 @dataclass(frozen=True)
 class Tables:
-    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)  # named as in graphs/encode.toml
-    constants: dict[str, int] = field(default_factory=dict)
+    """Named as in graphs/encode.toml."""
+
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=dict)
 
 
-def _add_vocabulary(tables: Tables, spec: Spec, longest_word: int) -> None:
-    tokens = added.build(spec.added)
+def constants(spec: Spec, tokens: added.AddedTokens) -> dict[str, int]:
+    by_character = spec.splitter is Splitter.GEMMA
+    found = {
+        "NFC": spec.nfc,
+        "BY_CHARACTER": by_character,
+        "BY_REGEX": not by_character,
+        "LONGEST_ADDED": tokens.longest,
+        "ADDED_OVERLAP": tokens.overlap,
+        "SYMBOL_BITS": hashing.SYMBOL_BITS,
+        "INLINE_BYTES": hashing.INLINE_BYTES,
+        "FOLD": hashing.FOLD,
+        "DROPPED": vocabulary.DROPPED,
+        "JOIN_BITS": characters.JOIN_BITS,
+        "CLASSES": automata.CLASSES,
+    }
+    found |= {f"MULTIPLIER_{index}": value for index, value in enumerate(hashing.MULTIPLIERS)}
+    if not by_character:
+        splitting = automata.build(spec.splitter)
+        found["CONTRACTIONS"] = RULES[spec.splitter].contractions
+        for kind in (Kind.EDGE, Kind.QUOTE_1, Kind.QUOTE_2):
+            found[f"CLASS_{kind.name}"] = splitting.classes.get(kind, 0)
+        for name, automaton in (("FORWARD", splitting.forward), ("BACKWARD", splitting.backward)):
+            found |= {f"{name}_STATES": len(automaton.states), f"{name}_EFFECTS": len(automaton.step)}
+    return found
+
+
+def _add_vocabulary(tables: Tables, spec: Spec, tokens: added.AddedTokens, longest_word: int) -> None:
     vocab = vocabulary.build(spec, longest_word)
     # Entries that start like an alias are not UTF-8, so no piece of real text can equal one.
     words, spellings = hashing.word_table(vocab.words | tokens.words)
     pairs = hashing.pair_table(rivals.pair_rows(vocab.merges, len(vocab.symbol_ids)))
-    tables.arrays.update(
-        added_nodes=tokens.nodes,
-        added_branches=tokens.branches,
-        words=words,
-        spellings=spellings,
-        pairs=pairs,
-        symbol_ids=vocab.symbol_ids,
-    )
-    tables.constants.update(
-        LONGEST_ADDED=tokens.longest,
-        ADDED_OVERLAP=tokens.overlap,
-        WORD_SLOTS=len(words),
-        PAIR_SLOTS=len(pairs),
-        SYMBOL_BITS=hashing.SYMBOL_BITS,
-        INLINE_BYTES=hashing.INLINE_BYTES,
-        FOLD=hashing.FOLD,
-        DROPPED=vocabulary.DROPPED,
-        **{f"MULTIPLIER_{index}": value for index, value in enumerate(hashing.MULTIPLIERS)},
-    )
+    tables.arrays.update(words=words, spellings=spellings, pairs=pairs, symbol_ids=vocab.symbol_ids)
+    tables.numbers.update(word_slots=len(words), pair_slots=len(pairs))
     if vocab.characters:
         tables.arrays.update(character_symbols=vocab.characters.symbols, joins=vocab.characters.joins)
-        tables.constants.update(JOIN_BITS=characters.JOIN_BITS, SPACE_RUN=vocab.characters.space_run)
+        tables.numbers.update(space_run=vocab.characters.space_run)
 
 
 def _add_splitting(tables: Tables, spec: Spec) -> None:
-    splitting = automata.build(spec.splitter, spec.library)
-    tables.arrays.update(class_of=splitting.class_of, start_rules=splitting.starts)
-    for name, automaton in (("forward", splitting.forward), ("backward", splitting.backward)):
-        tables.arrays[f"{name}_step"] = automaton.step
-        tables.arrays[f"{name}_then"] = automaton.then
-        tables.constants[f"{name.upper()}_STATES"] = len(automaton.states)
-        tables.constants[f"{name.upper()}_EFFECTS"] = len(automaton.step)
-    tables.constants.update(
-        CLASSES=automata.CLASSES,
-        CONTRACTIONS=splitting.contractions,
-        **{f"CLASS_{k.name}": splitting.classes.get(k, 0) for k in (Kind.EDGE, Kind.QUOTE_1, Kind.QUOTE_2)},
+    splitting = automata.build(spec.splitter)
+    tables.arrays.update(
+        class_of=automata.class_table(spec.splitter, spec.library), start_rules=splitting.starts
     )
+    for name, automaton in (("forward", splitting.forward), ("backward", splitting.backward)):
+        tables.arrays.update({f"{name}_step": automaton.step, f"{name}_then": automaton.then})
 
 
 def _add_nfc(tables: Tables) -> None:
@@ -69,15 +76,14 @@ def _add_nfc(tables: Tables) -> None:
     tables.arrays.update(
         nfc_properties=data.properties, decompositions=data.decompositions, compositions=compositions
     )
-    tables.constants.update(NFC_POINTS=len(data.properties), COMPOSITION_SLOTS=len(compositions))
+    tables.numbers.update(nfc_points=len(data.properties), composition_slots=len(compositions))
 
 
-def build(spec: Spec, longest_word: int) -> Tables:
+def build(spec: Spec, tokens: added.AddedTokens, longest_word: int) -> Tables:
     """Raises `Uncovered` for a vocabulary that does not fit the tables."""
-    by_character = spec.splitter is Splitter.GEMMA
-    tables = Tables(constants={"NFC": spec.nfc, "BY_CHARACTER": by_character, "BY_REGEX": not by_character})
-    _add_vocabulary(tables, spec, longest_word)
-    if not by_character:
+    tables = Tables({"added_nodes": tokens.nodes, "added_branches": tokens.branches})
+    _add_vocabulary(tables, spec, tokens, longest_word)
+    if spec.splitter is not Splitter.GEMMA:
         _add_splitting(tables, spec)
     if spec.nfc:
         _add_nfc(tables)

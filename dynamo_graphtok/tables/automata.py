@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..spec import Splitter
 from . import unicode
-from .rules import CJK_RANGES, RULES, After, Before, Contractions, Kind, Rules
+from .rules import CJK_RANGES, RULES, After, Before, Kind
 
 CLASSES = 16  # class 0 is a continuation byte, which has no effect; class 1 is `Kind.EDGE`
 State = TypeVar("State", bound=Hashable)
@@ -34,11 +34,9 @@ class Automaton(Generic[State]):
 @dataclass(frozen=True)
 class Splitting:
     classes: dict[Kind, int]
-    class_of: NDArray[np.uint8]  # by code point
     forward: Automaton[Before]
     backward: Automaton[After]
     starts: NDArray[np.uint32]  # [forward state, class]: a bit for each backward state
-    contractions: Contractions
 
 
 def _automaton(first: State, kinds: list[Kind], advance: Callable[[State, Kind], State]) -> Automaton[State]:
@@ -64,21 +62,8 @@ def _automaton(first: State, kinds: list[Kind], advance: Callable[[State, Kind],
     return Automaton(states, np.array(step, np.uint16), np.array(then, np.uint16))
 
 
-def _class_table(rules: Rules, classes: dict[Kind, int], library: str) -> NDArray[np.uint8]:
-    table = np.full(unicode.CODE_POINTS, classes[rules.default], np.uint8)
-    for pattern, kind in rules.classes.items():
-        table[unicode.members(library, pattern)] = classes[kind]
-    for first, last in CJK_RANGES:
-        span = table[first : last + 1]
-        for outside, inside in rules.cjk.items():
-            span[span == classes[outside]] = classes[inside]
-    if rules.lone_digits:
-        table[unicode.digits()] = classes[Kind.EDGE]
-    return table
-
-
 @functools.cache
-def build(splitter: Splitter, library: str) -> Splitting:
+def build(splitter: Splitter) -> Splitting:
     rules = RULES[splitter]
     quotes = [Kind.QUOTE_1, Kind.QUOTE_2] if rules.contractions else []
     kinds = list(
@@ -93,6 +78,20 @@ def build(splitter: Splitter, library: str) -> Splitting:
             row[number] = sum(
                 rules.step(before, kind, after)[0] << bit for bit, after in enumerate(backward.states)
             )
-    return Splitting(
-        classes, _class_table(rules, classes, library), forward, backward, starts, rules.contractions
-    )
+    return Splitting(classes, forward, backward, starts)
+
+
+@functools.cache
+def class_table(splitter: Splitter, library: str) -> NDArray[np.uint8]:
+    """The class of each code point."""
+    rules, classes = RULES[splitter], build(splitter).classes
+    table = np.full(unicode.CODE_POINTS, classes[rules.default], np.uint8)
+    for pattern, kind in rules.classes.items():
+        table[unicode.members(library, pattern)] = classes[kind]
+    for first, last in CJK_RANGES:
+        span = table[first : last + 1]
+        for outside, inside in rules.cjk.items():
+            span[span == classes[outside]] = classes[inside]
+    if rules.lone_digits:
+        table[unicode.digits()] = classes[Kind.EDGE]
+    return table

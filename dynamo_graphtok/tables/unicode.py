@@ -37,7 +37,8 @@ def _matches(library: str, pattern: str, text: str) -> str:
 
 
 def _everything() -> str:
-    return text_of(np.r_[0:0xD800, 0xE000:CODE_POINTS])
+    """Planes 0 to 3 and 14. The others are private or have no characters, and would triple the time."""
+    return text_of(np.r_[0:0xD800, 0xE000:0x40000, 0xE0000:0xF0000])
 
 
 @functools.cache

@@ -30,9 +30,12 @@ CONTRACTIONS = {
 
 def piece_starts(splitter, text):
     """The plain twin of kernels/classify.cu and kernels/split.cu."""
-    splitting, rules = automata.build(splitter, "tokenizers"), RULES[splitter]
+    splitting, rules = automata.build(splitter), RULES[splitter]
     kind_of = {number: kind for kind, number in splitting.classes.items()}
-    kinds = [kind_of[number] for number in splitting.class_of[unicode.points_of(text)].tolist()]
+    kinds = [
+        kind_of[number]
+        for number in automata.class_table(splitter, "tokenizers")[unicode.points_of(text)].tolist()
+    ]
     for match in CONTRACTIONS[rules.contractions].finditer(text):
         kinds[match.start()] = Kind.QUOTE_1 if len(match[1]) == 1 else Kind.QUOTE_2
     afters = list(
@@ -61,7 +64,7 @@ def test_rules_equal_the_regex(family, splitter):
 
 @pytest.mark.parametrize("splitter", RULES)
 def test_the_state_before_never_depends_on_what_follows(splitter):
-    splitting = automata.build(splitter, "tokenizers")
+    splitting = automata.build(splitter)
     for before, kind in itertools.product(splitting.forward.states, splitting.classes):
         assert len({RULES[splitter].step(before, kind, after)[1] for after in After}) == 1
 
@@ -75,3 +78,9 @@ def test_classes_follow_the_references_unicode_version():
         *range(0x11DE0, 0x11DEA),
         *range(0x16FF4, 0x16FF7),
     ]
+
+
+@pytest.mark.parametrize("library", ["tokenizers", "tiktoken"])
+def test_the_planes_that_are_not_probed_are_empty(library):
+    skipped = unicode.text_of(np.r_[0x40000:0xE0000, 0xF0000 : unicode.CODE_POINTS])
+    assert unicode._matches(library, r"[^\p{Cn}\p{Co}]", skipped + "a") == "a"
