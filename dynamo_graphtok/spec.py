@@ -83,7 +83,7 @@ _SPLIT_ON_SPACE = {
 }
 
 
-def _byte_alphabet() -> dict[int, int]:
+def byte_alphabet() -> dict[int, int]:
     """ByteLevel's printable stand-ins -> bytes, as a table for `str.translate`."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in printable]
@@ -141,7 +141,7 @@ def _merges(model: dict[str, Any]) -> NDArray[np.int32]:
 
 
 def _byte_level_vocab(entries: dict[str, int]) -> dict[bytes, int]:
-    alphabet = _byte_alphabet()
+    alphabet = byte_alphabet()
     vocab = {}
     for entry, token in entries.items():
         try:

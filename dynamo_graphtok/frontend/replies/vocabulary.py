@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from ...errors import Uncovered
-from ...spec import _byte_alphabet
+from ...spec import byte_alphabet
 
 _BYTE_FALLBACK = [
     {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "},
@@ -29,7 +29,7 @@ class Vocabulary:
         entries = [reference.id_to_token(token) or "" for token in range(size)]
         self._byte_ids: frozenset[int] = frozenset()
         if decoder["type"] == "ByteLevel":
-            alphabet = _byte_alphabet()
+            alphabet = byte_alphabet()
             self._pieces = [_byte_level_piece(entry, alphabet) for entry in entries]
         elif decoder.get("decoders") == _BYTE_FALLBACK:
             self._pieces = [entry.replace("\u2581", " ").encode() for entry in entries]
