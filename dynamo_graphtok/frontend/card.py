@@ -89,8 +89,10 @@ def _template(card: dict[str, Any], settings: dict[str, Any]) -> str:
     for kind, artifact in (card.get("chat_template_file") or {}).items():
         text = Path(artifact["file"]["path"]).read_bytes().decode()
         source = text if kind.endswith("jinja") else json.loads(text)["chat_template"]
+    if source is None:
+        raise HandOver("no_template", "it has no chat template")
     if not isinstance(source, str):
-        raise HandOver("no_template", "it has no chat template, or several")
+        raise HandOver("template", "it has several chat templates")
     return source
 
 

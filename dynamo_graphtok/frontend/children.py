@@ -15,7 +15,8 @@ _LAUNCHER = """
 import ctypes, os, sys
 ctypes.CDLL(None).prctl(1, 9)
 if os.getppid() == int(sys.argv[1]):
-    os.execv(sys.executable, [sys.executable, "-m", *sys.argv[2:]])
+    os.sched_setaffinity(0, map(int, sys.argv[2].split(",")))
+    os.execv(sys.executable, [sys.executable, "-m", *sys.argv[3:]])
 """
 _POLL_SECONDS = 0.1
 _SETTLED_SECONDS = 30  # a child that ends sooner has failed to start
@@ -24,9 +25,16 @@ CANNOT_START = 2  # an exit status that starting again would not cure
 
 
 class Child:
-    def __init__(self, name: str, module_and_arguments: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        module_and_arguments: Sequence[str],
+        env: Mapping[str, str],
+        cores: Sequence[int] = (),
+    ) -> None:
         self._name = name
-        self._command = [sys.executable, "-c", _LAUNCHER, str(os.getpid()), *module_and_arguments]
+        affinity = ",".join(map(str, cores or os.sched_getaffinity(0)))
+        self._command = [sys.executable, "-c", _LAUNCHER, str(os.getpid()), affinity, *module_and_arguments]
         self._env = env
         self._stopping = False
         self._start()

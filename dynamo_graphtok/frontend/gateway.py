@@ -104,7 +104,7 @@ class Gateway:
         if isinstance(outcome, Refusal):
             return self._refuse(outcome, api)
         self._metrics.handovers.labels(outcome.reason).inc()
-        upstream = await hand_over(self._stock, request, body)
+        upstream = await hand_over(self._stock, request, body, outcome.reason)
         del body
         return await relay(request, upstream, {"x-graphtok-handover": outcome.reason})
 

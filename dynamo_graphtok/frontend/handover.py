@@ -14,11 +14,14 @@ from .relay import Upstream, route
 _PATIENCE_SECONDS = 60  # for a stock frontend that is starting again, or still loading the model
 
 
-async def hand_over(stock: Upstream, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
+async def hand_over(
+    stock: Upstream, request: web.BaseRequest, body: bytes, reason: str
+) -> aiohttp.ClientResponse:
     response = None
     with contextlib.suppress(aiohttp.ClientConnectorError):  # nothing was sent
         response = await stock.send(request, body)
-    if response is None or response.status in (404, 503):
+    may_be_loading = reason != "no_template"  # stock never lists such a model
+    if response is None or (may_be_loading and response.status in (404, 503)):
         if response is not None:
             response.release()
         await _wait_for_model(stock, _parsed(body).get("model"))

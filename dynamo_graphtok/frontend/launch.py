@@ -88,9 +88,15 @@ async def run_replicas(launch: Launch) -> int:
     statuses: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, statuses.put_nowait, 0)
-    # By default each replica would start a thread for every core, and they would only queue for its GIL.
-    share = len(os.sched_getaffinity(0)) // launch.options.replicas
-    defaults = {"DYN_RUNTIME_NUM_WORKER_THREADS": str(max(share, 2))}
+    cores = sorted(os.sched_getaffinity(0))
+    share, left_over = divmod(len(cores), launch.options.replicas)
+    # A replica's threads hand each chunk to one another, which is cheapest within a core. But cores far
+    # more numerous than the replicas are probably shared with other programs, and then none is pinned.
+    pinned = share in (1, 2) and not left_over
+    defaults = {  # Dynamo would start a thread for every core, and they would only queue for the GIL
+        "DYN_RUNTIME_NUM_WORKER_THREADS": str(min(max(share, 1), 2)),
+        "DYN_RUNTIME_MAX_BLOCKING_THREADS": str(max(share, 2)),
+    }
     if launch.config.router_mode == "kv":
         defaults["DYN_ROUTER_REPLICA_SYNC"] = "true"
 
@@ -104,6 +110,7 @@ async def run_replicas(launch: Launch) -> int:
             command = [__package__, *launch.arguments, "--graphtok-replicas", "1", "--http-port", str(port)]
             command += ["--no-serve-indexer"] if index else []
             env = defaults | _without(*(_FIXED_PORTS if index else ())) | {_STOCK_PORT: str(stock_port)}
-            replicas.append(Child(f"The replica on port {port}", command, env))
+            own_cores = cores[index * share : (index + 1) * share] if pinned else cores
+            replicas.append(Child(f"The replica on port {port}", command, env, own_cores))
         async with _supervised(replicas, fail):
             return await statuses.get()

@@ -13,7 +13,7 @@ from dynamo_graphtok.frontend.options import Options, split_arguments
 from dynamo_graphtok.local import Cluster, Model, free_ports
 from tests.families import folder
 from tests.frontend.cases import ASK
-from tests.frontend.pair import CHAT, QUIET
+from tests.frontend.pair import CHAT, QUIET, ask
 
 
 def run(*arguments, **keywords):
@@ -63,6 +63,17 @@ def test_a_gpu_that_was_demanded_and_is_missing_ends_the_frontend():
         process = cluster.frontend(flags=["--graphtok-device", "cuda:99"]).process
         assert process.popen.wait(200) == 2
         assert "Cannot use --graphtok-device cuda:99" in process.log()
+
+
+def test_a_model_without_a_template_gets_stocks_answer():
+    with Cluster(QUIET) as cluster:
+        cluster.scripted_worker(Model("m", folder("gpt2")))
+        (port,) = cluster.frontend().ports
+        cluster.wait_ready()
+        cluster.wait_until(
+            lambda: ask(port, CHAT, {"model": "m", "messages": [ASK]}).handover == "no_template"
+        )
+        assert ask(port, CHAT, {"model": "m", "messages": [ASK]}).status == 404
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
