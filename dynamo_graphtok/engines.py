@@ -65,6 +65,7 @@ class Engines:
         self.gpu: GpuEngine | None = None  # while it is in use
         self.no_gpu = NoGpu("", "")
         self.gpu_failures = 0
+        self._only_reference = False
         self.gpu_min_bytes = options.gpu_min_bytes or 0
         if model.spec is None:
             self.no_gpu = NoGpu("uncovered", f"the kernels do not cover this tokenizer: {model.uncovered}")
@@ -82,7 +83,17 @@ class Engines:
         if self.gpu is not None and options.gpu_min_bytes is None:
             self.gpu_min_bytes = self.gpu.min_bytes
         self._opened = self.gpu
-        self.cpu: CpuEngine = model.cpu
+        self.cpu: CpuEngine = ReferenceEngine(model.reference)
+        if self.gpu is None or not model.is_loading:
+            self.cpu = model.cpu
+        else:  # fastokens can take longer to load than the GPU, which needs it only for short texts
+            threading.Thread(target=self._adopt_fast_cpu, name="graphtok-load").start()
+
+    def _adopt_fast_cpu(self) -> None:
+        cpu = self._model.cpu
+        with self._lock:
+            if not self._only_reference:
+                self.cpu = cpu
 
     def takes_gpu(self, size: int) -> bool:
         return self.gpu is not None and size >= self.gpu_min_bytes
@@ -199,6 +210,7 @@ class Engines:
 
     def use_only_reference(self, detail: str) -> None:
         with self._lock:
+            self._only_reference = True
             self.cpu = ReferenceEngine(self._model.reference)
             self._leave_gpu(NoGpu("mismatch", detail))
 

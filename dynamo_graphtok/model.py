@@ -76,6 +76,11 @@ class Model:
         ]
         return [(text.encode(), self.reference.encode(text)) for text in texts]
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether `cpu` would have to wait."""
+        return self._fastokens is not None and not self._fastokens.done()
+
     @functools.cached_property
     def cpu(self) -> CpuEngine:
         """The fastest exact CPU engine. Its first use waits for the load that `__init__` started."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from .pinned import Pinned
 
-_PART_BYTES = 600_000  # a smaller part is copied sooner than a thread wakes
+_PART_BYTES = 900_000  # a smaller part is copied sooner than a thread wakes
 _MOST_PARTS = min(4, len(os.sched_getaffinity(0)))
 
 

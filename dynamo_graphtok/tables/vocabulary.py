@@ -45,7 +45,9 @@ class _Merges:
 
     def rank(self, left: NDArray[np.int32], right: NDArray[np.int32]) -> NDArray[np.int32]:
         keys = left.astype(np.int64) << 32 | right
-        at = np.searchsorted(self._keys, keys)
+        order = np.argsort(keys)  # searches in order stay in the CPU's cache
+        at = np.empty_like(order)
+        at[order] = np.searchsorted(self._keys, keys[order])
         return np.where(self._keys[at] == keys, self._ranks[at], np.int32(_NO_MERGE))
 
 

@@ -7,13 +7,23 @@ import threading
 import numpy as np
 import pytest
 
-from dynamo_graphtok import DeviceError, InputError, Tokenizer
+from dynamo_graphtok import DeviceError, InputError, Tokenizer, cpu
 from dynamo_graphtok.errors import Declined, Uncovered
 from dynamo_graphtok.options import Options
 from dynamo_graphtok.text import MAX_TEXT_BYTES
 from tests.emulator import open_engine
 from tests.families import folder
-from tests.library.parts import ScriptedGpu, assert_exact, gpt2, model_of, on_cpu, prose, template, toy_file
+from tests.library.parts import (
+    ScriptedGpu,
+    assert_exact,
+    gpt2,
+    model_of,
+    on_cpu,
+    prose,
+    template,
+    toy_file,
+    wait_until,
+)
 
 TEXT = prose(0, 100)
 
@@ -180,3 +190,22 @@ def test_ids_as_a_cuda_tensor():
             ids = tokenizer.encode_to_device(text)
             assert (ids.is_cuda, ids.dtype) == (True, torch.int32)
             assert ids.tolist() == expected(tokenizer.model, text)
+
+
+@pytest.mark.parametrize(("distrusted", "engine"), [(False, "cpu"), (True, "reference")])
+def test_a_gpu_does_not_wait_for_the_fast_cpu_engine(monkeypatch, distrusted, engine):
+    release, load = threading.Event(), cpu.load_fastokens
+    monkeypatch.setattr(
+        "dynamo_graphtok.model.load_fastokens", lambda source: release.wait() and load(source)
+    )
+    model = model_of(toy_file())
+    try:
+        tokenizer = Tokenizer(model, Options("cuda"), open_gpu=lambda *_: ScriptedGpu(model))
+        assert_exact(tokenizer, "ab")
+        assert tokenizer.stats().encodes == {("reference", "short"): 1}
+        if distrusted:
+            tokenizer.engines.use_only_reference("wrong ids")
+    finally:
+        release.set()
+    wait_until(lambda: "graphtok-load" not in {thread.name for thread in threading.enumerate()})
+    assert tokenizer.engines.cpu.name == engine
