@@ -105,7 +105,6 @@ class ScriptedGpu:
         self.closed = False
 
     def tokenizer(self, model, **options):
-        assert model.cpu  # waits, so that short texts never go to the reference meanwhile
         return Tokenizer(model, Options("cuda", **options), open_gpu=lambda *_: self)
 
     def bucket(self, size):

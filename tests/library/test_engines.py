@@ -37,7 +37,9 @@ def encode(request):
 
 @pytest.fixture
 def model():
-    return model_of(toy_file(post_processor=template(7, "A", 8)))
+    model = model_of(toy_file(post_processor=template(7, "A", 8)))
+    assert model.cpu.name == "cpu"  # waits for it, so that no text goes to the reference meanwhile
+    return model
 
 
 @pytest.fixture
