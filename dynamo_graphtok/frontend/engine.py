@@ -26,7 +26,8 @@ from .ticket import Ticket
 logger = logging.getLogger(__name__)
 
 _TRACE_VARIABLES = ("DYN_REQUEST_TRACE", "DYN_AUDIT_SINKS")
-_STATUS_BY_TYPE = {"InvalidArgument": 400, "WorkerUnavailable": 503, "RouterQueueLimitExceeded": 529}
+_OVERLOADED = 529
+_STATUS_BY_TYPE = {"InvalidArgument": 400, "WorkerUnavailable": 503, "RouterQueueLimitExceeded": _OVERLOADED}
 _WARM_UP_TEXT = b"def warm_up(tokens: int = 1024) -> None: ...\n" * 1024
 
 
@@ -139,6 +140,8 @@ def _refusal(error: Exception) -> Refusal:
         return Refusal(error.status, error.message, error.details)
     failure = worker_failure(error)
     status = getattr(failure, "code", None) or _STATUS_BY_TYPE.get(type(failure).__name__, 500)
+    if status == _OVERLOADED:
+        status = int(os.environ.get("DYN_HTTP_OVERLOAD_STATUS_CODE", status))
     if status == 500:
         logger.error("A request could not be routed", exc_info=error)
     return Refusal(status, getattr(failure, "message", str(failure)) if status < 500 else "")

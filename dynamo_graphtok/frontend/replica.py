@@ -38,6 +38,7 @@ class Replica:
     async def run(self) -> int:
         """Serve until a signal or a fatal error, and return the exit status."""
         _tune_memory()
+        _tune_scheduling()
         launch = self._launch
         desk = Desk(launch.options.max_queue, launch.options.history_bytes)
         engines = Engines(launch.options, launch.config, desk, on_fatal=self._fail)
@@ -115,3 +116,10 @@ def _tune_memory() -> None:
             mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     gc.freeze()  # the modules need no collecting
     gc.set_threshold(10_000, 10, 100)
+
+
+def _tune_scheduling() -> None:
+    """A woken thread should not preempt the one that holds the GIL, only to wait for it."""
+    with contextlib.suppress(OSError):  # some sandboxes forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 
 from dynamo_graphtok.errors import DeviceError
@@ -9,7 +10,7 @@ from dynamo_graphtok.frontend.main import main
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests.library.parts import ScriptedGpu
 
-GATE = Path(os.environ["GATE"])  # prompts that say HOLD wait while this file exists
+GATE = Path(os.environ["GATE"])  # loading, and prompts that say HOLD, wait while this file exists
 
 
 class FaultyGpu(ScriptedGpu):
@@ -26,6 +27,8 @@ class FaultyGpu(ScriptedGpu):
 
 
 def with_faulty_gpu(self, model, options, original=Tokenizer.__init__):
+    while GATE.exists():
+        time.sleep(0.02)
     original(self, model, options, open_gpu=lambda *_: FaultyGpu(model))
 
 

@@ -36,11 +36,35 @@ def rig():
         worker.play(Script(range(1000, 1400), tokens_per_chunk=1, chunk_delay=1), seed=SLOW)
         flags = ["--http-port", str(port), "--enable-anthropic-api", "--graphtok-max-queue", str(QUEUE)]
         flags += ["--graphtok-cache-bytes", "0", "--graphtok-verify-share", "1"]
+        flags += ["--router-session-affinity-ttl-secs", "60"]
         env = {"GATE": str(gate), "DYN_HTTP_BODY_LIMIT_MB": "2"}
         env["PYTHONPATH"] = f"{ROOT}:{cluster.env.get('PYTHONPATH', '')}"
+        cluster.wait_ready()
+        gate.touch()
         process = cluster.start("frontend", ["-m", "tests.frontend.faulty_gpu", *flags], env=env)
+        cluster.wait_until(lambda: Frontend(process, [port]).serves([]), 300)
+        cluster.wait_until(lambda: ask(port, "/health").status == 503)
+        while_cold = ask(port, "/live").status, json.loads(ask(port, "/v1/models").text)["data"]
+        gate.unlink()
         cluster.wait_until(lambda: Frontend(process, [port]).serves(["smollm2", "gpt2"]), 300)
-        yield SimpleNamespace(until=cluster.wait_until, gate=gate, port=port, worker=worker, process=process)
+        yield SimpleNamespace(
+            while_cold=while_cold,
+            until=cluster.wait_until,
+            gate=gate,
+            port=port,
+            worker=worker,
+            process=process,
+        )
+
+
+def test_ready_only_when_warm(rig):
+    assert rig.while_cold == (200, [])
+    assert ask(rig.port, "/health").status == 200
+
+
+def test_session_affinity_is_left_to_stock(rig):
+    assert ask(rig.port, CHAT, chat("a"), {"x-dynamo-session-id": "s"}).handover == "session_affinity"
+    assert ask(rig.port, CHAT, chat("a")).handover is None
 
 
 def test_a_full_queue_answers_at_once_and_health_checks_pass(rig):
