@@ -58,8 +58,8 @@ def test_nothing_overtakes_a_chunk_that_is_not_fully_relayed(relay):
     assert run(relay) == ([], [(letter, 1) for letter in "abcde"])
 
 
-def test_a_long_reply_reports_each_second(clock):
+def test_a_long_reply_reports_now_and_then(clock):
     def tick():
-        clock.now += 0.6
+        clock.now += 3
 
     assert run(lambda event: event, tick) == (["b", "d"], [("a", 1), ("c", 2), ("e", 2)])

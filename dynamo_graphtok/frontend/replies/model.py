@@ -15,7 +15,7 @@ from .stops import StoppingDecoder
 from .tool_calls import FORMATS
 from .vocabulary import Vocabulary
 
-DEFAULT_MERGE_SECONDS = 0.05
+DEFAULT_MERGE_SECONDS = 0.1
 
 # The <think> parsers, by Dynamo's names. Some take a reply to begin as reasoning, with no tag.
 _TAGGED_THINKING = ("basic", "qwen3")

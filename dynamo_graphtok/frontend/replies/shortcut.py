@@ -12,7 +12,7 @@ import orjson
 from .output import CONTENT, REASONING
 from .reply import Chunk
 
-_REPORT_SECONDS = 1.0  # a chunk goes through Dynamo this often, to keep its token counters current
+_REPORT_SECONDS = 5.0  # a chunk goes through Dynamo this often, to keep its token counters current
 _CHUNK_MARK = b'"object":"chat.completion.chunk"'  # inside a string, its quotes would be escaped
 
 
