@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 import weakref
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 _TRACE_VARIABLES = ("DYN_REQUEST_TRACE", "DYN_AUDIT_SINKS")
 _OVERLOADED = 529
 _STATUS_BY_TYPE = {"InvalidArgument": 400, "WorkerUnavailable": 503, "RouterQueueLimitExceeded": _OVERLOADED}
+_VERIFIER_START_SECONDS = 10
 _WARM_UP_TEXT = b"def warm_up(tokens: int = 1024) -> None: ...\n" * 1024
 
 
@@ -108,6 +110,17 @@ class _Lease:
         )
         weakref.finalize(self, self.tokenizer.close)
         self.tokenizer.encode(_WARM_UP_TEXT, False, cache=False)
+        if options.verify_share:
+            self._wait_for_verifier()
+
+    def _wait_for_verifier(self) -> None:
+        """Its process loads the reference, which would otherwise compete with the first requests."""
+        deadline = time.monotonic() + _VERIFIER_START_SECONDS
+        while time.monotonic() < deadline:
+            stats = self.tokenizer.stats()
+            if stats.verified or stats.engine == "reference":
+                return
+            time.sleep(0.02)
 
 
 async def _answer(

@@ -12,6 +12,7 @@ from aiohttp import web
 from .relay import Upstream, route
 
 _PATIENCE_SECONDS = 60  # for a stock frontend that is starting again, or still loading the model
+_SETTLING_TRIES = 5  # Dynamo lists a model a moment before it can route to it
 
 
 async def hand_over(
@@ -25,7 +26,13 @@ async def hand_over(
         if response is not None:
             response.release()
         await _wait_for_model(stock, _parsed(body).get("model"))
-        response = await stock.send(request, body)
+        for _ in range(_SETTLING_TRIES):
+            if (response := await stock.send(request, body)).status not in (404, 503):
+                break
+            response.release()
+            await asyncio.sleep(0.1)
+        else:
+            response = await stock.send(request, body)
     if response.status == 400 and (completed := _with_content(body)):
         response.release()
         response = await stock.send(request, completed)

@@ -97,8 +97,10 @@ async def run_replicas(launch: Launch) -> int:
         "DYN_RUNTIME_NUM_WORKER_THREADS": str(min(max(share, 1), 2)),
         "DYN_RUNTIME_MAX_BLOCKING_THREADS": str(max(share, 2)),
     }
-    if launch.config.router_mode == "kv":
-        defaults["DYN_ROUTER_REPLICA_SYNC"] = "true"
+    # The caches grow into fresh memory, and huge pages spare them most of the faults.
+    defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    own_flags = ["--graphtok-replicas", "1"]
+    own_flags += ["--graphtok-verify-share", str(launch.options.verify_share / launch.options.replicas)]
 
     def fail() -> None:
         statuses.put_nowait(CANNOT_START)
@@ -107,7 +109,7 @@ async def run_replicas(launch: Launch) -> int:
         replicas = []
         for index in range(launch.options.replicas):
             port = launch.config.http_port + index
-            command = [__package__, *launch.arguments, "--graphtok-replicas", "1", "--http-port", str(port)]
+            command = [__package__, *launch.arguments, *own_flags, "--http-port", str(port)]
             command += ["--no-serve-indexer"] if index else []
             env = defaults | _without(*(_FIXED_PORTS if index else ())) | {_STOCK_PORT: str(stock_port)}
             own_cores = cores[index * share : (index + 1) * share] if pinned else cores

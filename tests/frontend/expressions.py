@@ -55,6 +55,9 @@ tool_choice is defined
 strftime_now('%Y') ; strftime_now is defined ; raise_exception('no') ; 'a\u00e9\'' "b"
 """
 _STATEMENTS = [
+    "{% set ns = namespace(on=true) %}{% for i in [1, 2, 3] %}{% set n = d|length - loop.index0 %}"
+    "{% if ns.on and i > 0 and n %}{{ n }}{% set ns.on = i < 2 %}{% endif %}{% endfor %}",
+    "{% for m in [{}, {'on': 1}] %}{% if m.on and d.t %}{{ loop.index }}{% endif %}{% endfor %}",
     "{% for i in [1, 2] %}{{ z }}{% set z = i %}{% endfor %}{{ z }}",
     "{% set z = 5 %}{% for i in [1, 2] %}{{ z }}{% set z = i %}{{ z }}{% endfor %}{{ z }}",
     "{% for i in d.n %}a{% else %}b{% endfor %}{% for i in 'ab' %}{{ i }},{% else %}b{% endfor %}",

@@ -23,10 +23,9 @@ def cluster():
         model = Model("m", folder("smollm2"))
         cluster.prefill = cluster.mocker(model, mode="prefill")
         cluster.mocker(model, mode="decode")
-        cluster.ours = cluster.frontend(
-            replicas=2, flags=["--router-mode", "kv", "--graphtok-verify-share=0"]
-        )
+        cluster.ours = cluster.frontend(replicas=2, flags=["--router-mode", "kv", "--router-replica-sync"])
         cluster.wait_ready()
+        cluster.wait_until(lambda: all(chat(port).status == 200 for port in cluster.ours.ports))
         yield cluster
 
 
@@ -65,12 +64,12 @@ def test_children_that_die_are_started_again(cluster):
     workers = json.loads(relayed.text)["nvext"]["worker_id"]
     assert workers["prefill_worker_id"] != workers["decode_worker_id"]
     cluster.wait_ready()
-    assert chat(second).status == 200
+    cluster.wait_until(lambda: chat(second).status == 200)
 
 
 def test_no_child_outlives_a_killed_supervisor(cluster):
     children = psutil.Process(cluster.ours.process.pid).children(recursive=True)
-    assert len(children) == 3
+    assert len(children) == 5  # the stock frontend, two replicas and their verifiers
     cluster.ours.process.stop(signal.SIGKILL)
     cluster.wait_until(
         lambda: all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children)

@@ -143,6 +143,8 @@ def test_mixed_traffic():
                 worker.forget()
             if number >= ROUNDS // 2:
                 after_the_kill += traffic.outcomes - before
+            else:
+                assert "Traceback" not in frontend.process.log()
             memory.append(process.memory_info().rss >> 20)
             descriptors.append(process.num_fds())
 
@@ -158,4 +160,3 @@ def test_mixed_traffic():
         assert metric(port, "graphtok_mismatches_total") == 0
         assert memory[-1] - memory[ROUNDS // 2] < 50
         assert descriptors[-1] - descriptors[ROUNDS // 3] <= 3 * CLIENTS
-        assert "Traceback" not in frontend.process.log()

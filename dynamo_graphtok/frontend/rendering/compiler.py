@@ -16,7 +16,7 @@ from jinja2 import nodes
 from ..outcomes import HandOver, Refusal
 from . import library, values
 from .expressions import Scope, unsupported
-from .lookahead import hoist_searches
+from .lookahead import end_finished_searches, hoist_searches
 from .resume import Loop, Output, Run
 
 _PARSER = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
@@ -33,6 +33,7 @@ class Template:
         try:
             tree = _PARSER.parse(source)
             hoist_searches(tree, _PARSER)
+            end_finished_searches(tree)
             exec(_Compiler(tree).source, names)
         except (jinja2.TemplateSyntaxError, SyntaxError) as error:
             values.unsupported(f"syntax that cannot be compiled ({error})")

@@ -1,8 +1,10 @@
-"""Takes one kind of search out of the loop over the messages.
+"""Rewrites two searches in templates so that a turn does not walk the whole conversation.
 
 gpt-oss's template asks, at each tool call, whether any later message is a final answer. As written that takes
 quadratic time, and ties every iteration to the conversation's end, so that none could be resumed. It is the
 same to find the last such message once, before the loop, and to compare positions.
+
+Qwen3's looks backwards for the last question, and walks on after finding it, doing nothing.
 """
 
 import jinja2
@@ -14,6 +16,38 @@ _REPLACEMENT = """\
 {% if TEST %}{% set FOUND.last = loop.revindex0 %}{% break %}{% endif %}{% endfor %}\
 {% if FOUND.last >= loop.index %}{% endif %}"""
 _CANNOT_FAIL = (nodes.And, nodes.Or, nodes.Not, nodes.Const, nodes.Compare)
+
+
+def end_finished_searches(tree: nodes.Template) -> None:
+    """A loop that only counts and tests `flag and ...` can end once the flag is false: it stays false."""
+    for loop in list(tree.find_all(nodes.For)):
+        match loop.body:
+            case [*counters, nodes.If(test=nodes.And() as flag, elif_=[], else_=[])] if not loop.else_:
+                while isinstance(flag, nodes.And):
+                    flag = flag.left  # type: ignore[assignment]
+                own = {n.name for n in loop.find_all(nodes.Name) if n.ctx == "store"} | {"loop"}
+                if _is_flag(flag, own) and all(map(_only_counts, counters)):
+                    loop.body.insert(0, nodes.If(nodes.Not(flag), [nodes.Break()], [], []))
+
+
+def _is_flag(node: nodes.Node, changing: set[str]) -> bool:
+    return (
+        isinstance(node, nodes.Getattr)
+        and isinstance(node.node, nodes.Name)
+        and node.node.name not in changing
+    )
+
+
+def _only_counts(node: nodes.Node) -> bool:
+    """Whether this sets a variable of the iteration to a sum that cannot fail."""
+    match node:
+        case nodes.Assign(target=nodes.Name()):
+            return _only_counts(node.node)
+        case nodes.Add() | nodes.Sub():
+            return _only_counts(node.left) and _only_counts(node.right)
+        case nodes.Const(value=int()) | nodes.Filter(name="length", node=nodes.Name()):
+            return True
+    return node == nodes.Getattr(nodes.Name("loop", "load"), "index0", "load")
 
 
 def hoist_searches(tree: nodes.Template, parser: jinja2.Environment) -> None:
