@@ -99,6 +99,8 @@ async def run_replicas(launch: Launch) -> int:
     }
     # The caches grow into fresh memory, and huge pages spare them most of the faults.
     defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    if launch.config.router_mode == "kv":
+        defaults["DYN_ROUTER_REPLICA_SYNC"] = "true"
     own_flags = ["--graphtok-replicas", "1"]
     own_flags += ["--graphtok-verify-share", str(launch.options.verify_share / launch.options.replicas)]
 

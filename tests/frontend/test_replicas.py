@@ -23,7 +23,7 @@ def cluster():
         model = Model("m", folder("smollm2"))
         cluster.prefill = cluster.mocker(model, mode="prefill")
         cluster.mocker(model, mode="decode")
-        cluster.ours = cluster.frontend(replicas=2, flags=["--router-mode", "kv", "--router-replica-sync"])
+        cluster.ours = cluster.frontend(replicas=2, flags=["--router-mode", "kv"])
         cluster.wait_ready()
         cluster.wait_until(lambda: all(chat(port).status == 200 for port in cluster.ours.ports))
         yield cluster
