@@ -141,7 +141,9 @@ class CapacityTest:
         flags = self._flags
         if flags.url:
             return {"processes": len(flags.url)}
-        ours = {"processes": flags.replicas or self._plan.frontend_cores, "flags": flags.graphtok_flag}
+        # Stock's processes do not share their routers' load either. A later flag overrides this one.
+        our_flags = ["--no-router-replica-sync", *flags.graphtok_flag]
+        ours = {"processes": flags.replicas or self._plan.frontend_cores, "flags": our_flags}
         return {"stock": {"processes": 1}, "stock-fastokens": flags.stock_settings}.get(frontend, ours)
 
     def _settings(self, frontend: str, scenarios: list[Scenario]) -> list[Record]:

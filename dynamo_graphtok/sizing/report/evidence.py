@@ -163,7 +163,8 @@ def method(scenarios: Sequence[Scenario]) -> Iterator[Block]:
     yield Heading("Method")
     yield Paragraph(
         "Rates, times, CPU, memory and GPU use were measured. Fleet sizes and costs assume that replicas add "
-        "up in proportion, behind a balancer that spreads conversations as the test did."
+        "up in proportion, behind a balancer that spreads conversations as the test did. Frontends that the "
+        "test started ran without Dynamo's replica sync, unless their settings below turn it on."
     )
     facts = [fact for _, finding in _pairs(scenarios) for fact in enumerate(_facts(finding))]
     yield Bullets([text for _, text in sorted(dict.fromkeys(facts), key=lambda fact: fact[0])])
