@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import math
 import re
 import sys
@@ -67,14 +68,14 @@ class CapacityTest:
 
     def _measure(self, frontend: str) -> None:
         pending = [each for each in self._plan.scenarios if self._unfinished(self._find(frontend, each))]
-        chosen = self._settings(frontend, pending)
-        for settings in (each for index, each in enumerate(chosen) if each not in chosen[:index]):
+        chosen = zip(pending, self._settings(frontend, pending), strict=True)
+        # A fresh start for each context: stock slows by a third once its cache is full of the last one.
+        for (_, settings), group in itertools.groupby(chosen, lambda pair: (pair[0].context, pair[1])):
             with self._start(frontend, settings) as started:
-                for scenario, wanted in zip(pending, chosen, strict=True):
-                    if wanted == settings:
-                        self._need(self._flags.probe)
-                        run = self._find(frontend, scenario) or self._new_run(frontend, scenario, settings)
-                        self._search(started, scenario, run)
+                for scenario, _ in group:
+                    self._need(self._flags.probe)
+                    run = self._find(frontend, scenario) or self._new_run(frontend, scenario, settings)
+                    self._search(started, scenario, run)
 
     def _search(self, started: Session, scenario: Scenario, run: Record) -> None:
         flags, name = self._flags, f"{run['frontend']}, {scenario_name(run)}"

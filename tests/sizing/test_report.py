@@ -54,8 +54,9 @@ def run(frontend, passed, context=121_000, interval=10, **use):
 
 @pytest.fixture
 def report(graphtok, tmp_path):
-    def make(runs, *flags):
-        (tmp_path / "capacity.json").write_text(json.dumps({"format": 1, "kind": "capacity", "runs": runs}))
+    def make(runs, *flags, **more):
+        stored = {"format": 1, "kind": "capacity", "runs": runs, **more}
+        (tmp_path / "capacity.json").write_text(json.dumps(stored))
         assert graphtok("report", tmp_path, *flags) == 0
         page, text, data = ((tmp_path / f"report.{kind}").read_text() for kind in ("html", "md", "json"))
         return page, text, json.loads(data)["scenarios"]
@@ -155,3 +156,11 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(report):
 def test_bad_results_get_their_cause(graphtok, tmp_path, capsys, content, cause):
     (tmp_path / "capacity.json").write_text(content)
     assert graphtok("report", tmp_path) == 2 and cause in capsys.readouterr().err
+
+
+def test_a_lead_is_against_stock_at_its_best(report):
+    assert "| 2.00x |" in report(RIVALS)[1]
+    tuned = run("stock-fastokens", 500)  # saturates at 550 req/s, for 16 ms a request
+    _, text, _ = report(RIVALS, tuning=[tuned])
+    assert "| 1.45x |" in text and "| 0.62x |" in text
+    assert "saturated rate in tuning: Stock with fastokens at 121k" in text

@@ -37,6 +37,9 @@ def cautions(scenarios: Sequence[Scenario]) -> Iterator[str]:
             lambda f: f.binds in (WORKERS, GENERATOR)
         ),
         "Other programs were using the machine, so measure again when it is idle": lambda f: f.disturbed,
+        "Slower in its search than while it was tuned, so its cost is overstated; leads are against its "
+        "saturated rate in tuning": lambda f: f.better_rate,
+        "Probed but not searched, so it is missing from the costs": lambda f: not f.run["trials"],
         "No rate failed, so the frontend may hold more": lambda f: f.passed and not f.failed,
         "The search ended with over 25% between the pass and the failure": (
             lambda f: f.passed and f.failed and f.failed["rate"] > _WIDE_GAP * f.passed["rate"]
@@ -96,8 +99,8 @@ def costs(scenarios: Sequence[Scenario]) -> Iterator[Block]:
     rows = []
     for scenario, finding in _pairs(scenarios):
         if probe := finding.run["saturation"]:
-            own, rival = finding.cpu_ms("saturation"), scenario.find(RIVAL)
-            theirs = rival.cpu_ms("saturation") if rival else None
+            own, rival = finding.least_cpu_ms, scenario.find(RIVAL)
+            theirs = rival.least_cpu_ms if rival else None
             ratio = times(own / theirs if own and theirs else None)
             figures = [finding.cpu_ms("warm_up"), probe["rate"], finding.memory_gib]
             gpu = (
@@ -109,8 +112,9 @@ def costs(scenarios: Sequence[Scenario]) -> Iterator[Block]:
     if rows:
         yield Heading("Frontend CPU per request", basis="measured")
         yield Paragraph(
-            "CPU time of the frontend and its child processes, at saturation. Memory and GPU use are those "
-            "of the highest pass; memory is the sum of resident sizes, caches included.",
+            "CPU time of the frontend and its child processes, at saturation; stock with fastokens gets "
+            "the least of all its probes. Memory and GPU use are those of the highest pass; "
+            "memory is the sum of resident sizes, caches included.",
             "note",
         )
         header = ["Next turn, ms", "Against stock with fastokens", "Cold step, ms", "Saturated req/s"]
@@ -135,12 +139,10 @@ def costs(scenarios: Sequence[Scenario]) -> Iterator[Block]:
 
 def _split(finding: Finding, scenarios: Sequence[Scenario]) -> str | None:
     """Tells the work on the prompt from that on the reply, by how the CPU moves with each."""
-    base, total = scenarios[0], finding.cpu_ms("saturation")
+    base, total = scenarios[0], finding.least_cpu_ms
     if not (total and isinstance(base.context, int)):
         return None
-    others = [
-        (s, ms) for s in scenarios[1:] if (f := s.find(finding.frontend)) and (ms := f.cpu_ms("saturation"))
-    ]
+    others = [(s, ms) for s in scenarios[1:] if (f := s.find(finding.frontend)) and (ms := f.least_cpu_ms)]
     parts, prompt = [], 0.0
     longer = [(s.context, ms) for s, ms in others if s.stream_interval == base.stream_interval]
     if longer := [(context, ms) for context, ms in longer if isinstance(context, int)]:

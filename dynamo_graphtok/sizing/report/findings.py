@@ -15,12 +15,16 @@ from ..wording import frontend_name, scenario_name
 RIVAL = "stock-fastokens"
 FRONTEND_CPU, WORKERS, GENERATOR = "frontend CPU", "the workers", "the load generator"
 _DISTURBED = 0.2  # of the machine's cores
+_SLOWED = 1.15
 _FULL = 0.8  # of a group's cores, over a trial that has lulls
 
 
 class Finding:
-    def __init__(self, run: Record) -> None:
+    """`tuning` holds the probes that chose the run's settings."""
+
+    def __init__(self, run: Record, tuning: Sequence[Record] = ()) -> None:
         self.run, self.method = run, run["method"]
+        self._probes = [probe for entry in (run, *tuning) if (probe := entry["saturation"])]
         self.frontend: str = run["frontend"]
         self.name = frontend_name(self.frontend)
         self.passed, self.failed = search.bracket(run["trials"])
@@ -51,6 +55,19 @@ class Finding:
         """Per request, in the run's `saturation` (next turns) or `warm_up` (cold steps)."""
         use = (self.run[step] or {}).get("usage", {}).get(role)
         return use["cpu_ms_per_request"] if use else None
+
+    @property
+    def least_cpu_ms(self) -> float | None:
+        """For a next turn, in any probe."""
+        uses = (probe["usage"].get("frontend") for probe in self._probes)
+        return min((use["cpu_ms_per_request"] for use in uses if use), default=None)
+
+    @property
+    def better_rate(self) -> float | None:
+        """The saturated rate while it was being tuned, if the search then saw it much slower."""
+        own = self.run["saturation"]
+        best = max((probe["rate"] for probe in self._probes), default=0)
+        return best if own and best > _SLOWED * own["rate"] else None
 
     def busy(self, role: str) -> float | None:
         """The share of the role's cores in use at the lowest failure, or else at the highest pass."""
@@ -95,7 +112,7 @@ class Finding:
             "lowest_failure_rps": self.failed["rate"] if self.failed else None,
             "is_lower_bound": self.is_lower_bound,
             "gpus_fed": self.rate and self.rate / rate_per_gpu,
-            "cpu_ms_per_next_turn": self.cpu_ms("saturation"),
+            "cpu_ms_per_next_turn": self.least_cpu_ms,
             "cpu_ms_per_cold_step": self.cpu_ms("warm_up"),
             "memory_gib": self.memory_gib,
             "gpu_share": self.gpu_share,
@@ -127,11 +144,12 @@ class Scenario:
         return next((finding for finding in self.findings if finding.frontend == frontend), None)
 
     def lead(self, finding: Finding) -> float | None:
-        """The rate per core over that of stock with fastokens."""
+        """The rate per core over that of stock with fastokens at its best."""
         rival = self.find(RIVAL)
         if not (rival and rival.rate and rival.cores and finding.rate and finding.cores):
             return None
-        return finding.rate / finding.cores / (rival.rate / rival.cores)
+        best = rival.rate if finding is rival else max(rival.rate, rival.better_rate or 0)
+        return finding.rate / finding.cores / (best / rival.cores)
 
 
 def collect(paths: Sequence[Path]) -> list[Scenario]:
@@ -148,7 +166,7 @@ def collect(paths: Sequence[Path]) -> list[Scenario]:
                     print(f"{path} replaces earlier results of {key[1]}, {key[0]}", file=sys.stderr)
                 if key in found and found[key].method["target_p99_s"] != run["method"]["target_p99_s"]:
                     raise SizingError(f"{path} has another P99 target than the results before it")
-                found[key] = Finding(run)
+                found[key] = Finding(run, _tuning_of(run, stored))
         except (KeyError, TypeError, AttributeError) as error:
             raise SizingError(f"{path} is damaged: {error!r}") from None
     if not found:
@@ -168,6 +186,14 @@ def collect(paths: Sequence[Path]) -> list[Scenario]:
         scenarios.values(),
         key=lambda each: (-(each.stream_interval or 0), each.context if isinstance(each.context, int) else 0),
     )
+
+
+def _tuning_of(run: Record, stored: Record) -> list[Record]:
+    """Stock is tuned for each context, at the stream interval that is searched first."""
+    alike = (other for other in stored.get("runs", ()) if other["frontend"] == RIVAL)
+    if run is not next((other for other in alike if other["context"] == run["context"]), None):
+        return []
+    return [entry for entry in stored.get("tuning", ()) if entry["method"] == run["method"]]
 
 
 def _as_run(load: Record) -> Record:
