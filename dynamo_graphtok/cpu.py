@@ -82,14 +82,19 @@ class FastEngine:
 
     def encode(self, data: bytes, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> Ids:
         """Raises `UnicodeDecodeError` for invalid UTF-8."""
+        if len(data) <= PART_BYTES and not self._needs_reference(text := data.decode()):
+            return join_ids([self._fast([text])], prefix, suffix)
         texts = [str(part, "utf-8") for part in self._cuts.parts(data, PART_BYTES)]
         ids: list[Ids] = []
         for needs_reference, group in itertools.groupby(texts, self._needs_reference):
             if needs_reference:
                 ids += map(self._reference.encode, group)
             else:
-                ids.append(np.frombuffer(self._library.encode_batch_flat(list(group))[0], np.uint32))
+                ids.append(self._fast(list(group)))
         return join_ids(ids, prefix, suffix)
+
+    def _fast(self, texts: list[str]) -> Ids:
+        return np.frombuffer(self._library.encode_batch_flat(texts)[0], np.uint32)
 
 
 CpuEngine = FastEngine | ReferenceEngine

@@ -13,6 +13,7 @@ from ..text import Ids
 from .store import Entry
 
 _BLOCK = 8192  # ids to add up at once
+_SHORT_BYTES = 128  # a loop over this few ids is faster than calling numpy
 
 
 class TokenCounter:
@@ -35,6 +36,7 @@ class TokenCounter:
                 self._misleading.append(added.text)
         self._lengths = np.zeros(max(lengths, default=0) + 1, np.int32)
         self._lengths[list(lengths)] = list(lengths.values())
+        self._length_of = self._lengths.data
 
     def _keeps_length(self, span: bytes) -> bool:
         if any(text in span for text in self._misleading):
@@ -52,6 +54,12 @@ class TokenCounter:
     def _walk(self, entry: Entry, size: int, from_start: bool) -> int:
         """How many ids at one end of the entry spell `size` bytes."""
         count = 0
+        if size <= _SHORT_BYTES and not from_start:  # as after an append
+            for part in reversed(entry.ids(max(entry.tokens - size, 0), entry.tokens)):
+                for token in reversed(part.data):
+                    if size > 0:
+                        size, count = size - self._length_of[token], count + 1
+            return count
         while size > 0 and count < entry.tokens:
             block = min(size, _BLOCK, entry.tokens - count)
             start = count if from_start else entry.tokens - count - block

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 4 << 10, 256 << 10
-_PRECISION = 16  # a run may end this many bytes early, which saves four comparisons
+_SMALLEST_BLOCK = 256  # its difference is found as one integer
 _ANCHOR = 64
 
 
@@ -26,16 +26,19 @@ def _agreeing(old: bytes, new: bytes, origin: int, shift: int, limit: int, forwa
         start = origin + agreed if forward else origin - agreed - block
         if new.startswith(view[start : start + block], start + shift):
             agreed += block
-        elif block <= _PRECISION:
-            break
+        elif block <= _SMALLEST_BLOCK:
+            order: Literal["big", "little"] = "big" if forward else "little"  # the nearest byte counts most
+            ours, theirs = old[start : start + block], new[start + shift : start + shift + block]
+            differing = int.from_bytes(ours, order) ^ int.from_bytes(theirs, order)
+            return agreed + block - (differing.bit_length() + 7) // 8
         else:
             limit, growing = agreed + block, False
-        block = min(block * 4, _LARGEST_BLOCK) if growing else max(block // 2, _PRECISION)
+        block = min(block * 4, _LARGEST_BLOCK) if growing else max(block // 2, _SMALLEST_BLOCK)
     return agreed
 
 
-def common_start(old: bytes, new: bytes) -> Run:
-    return Run(0, _agreeing(old, new, 0, 0, min(len(old), len(new)), forward=True), 0)
+def common_start(old: bytes, new: bytes) -> int:
+    return _agreeing(old, new, 0, 0, min(len(old), len(new)), forward=True)
 
 
 def common_rest(old: bytes, new: bytes, after: int) -> Run | None:

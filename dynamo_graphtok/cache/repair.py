@@ -10,8 +10,8 @@ from ..cuts import Cuts
 from ..spec import Spec
 from ..text import Ids
 from .counting import TokenCounter
-from .overlap import Run, common_rest, common_start
-from .store import Entry, Store
+from .overlap import Run, common_rest
+from .store import Entry, Match, Store
 
 MIN_TEXT_BYTES = 4096  # a shorter text is encoded as fast as it is repaired
 _REACH = 64 << 10  # how far a window widens in search of a cut
@@ -21,7 +21,7 @@ _SUPERSEDED_BYTES = 1024  # an entry gives way to one that starts with all but t
 class Repair(NamedTuple):
     """The runs of an old entry that a new text keeps. Each starts and ends at a cut of both texts."""
 
-    old: Entry
+    source: Match
     text: bytes
     runs: list[Run]
     kept: int  # bytes
@@ -29,7 +29,7 @@ class Repair(NamedTuple):
     @property
     def work(self) -> int:
         """A bound on the bytes that it has to encode or to count tokens in."""
-        size = len(self.old.text)
+        size = len(self.source.entry.text)
         counted = sum(min(cut, size - cut) for run in self.runs for cut in (run.start, run.end))
         return len(self.text) - self.kept + counted
 
@@ -47,10 +47,9 @@ class ConversationCache:
 
     def find(self, namespace: str, text: bytes) -> Repair | None:
         """The repair that keeps most, if it keeps enough to beat a full encode."""
-        starts = [(common_start(old.text, text), old) for old in self.store.candidates(namespace, text)]
         best = None
-        for start, old in sorted(starts, key=lambda pair: -pair[0].end):
-            repair = self._plan(old, text, start)
+        for match in self.store.matches(namespace, text):
+            repair = self._plan(match, text)
             if best is None or repair.kept > best.kept:
                 best = repair
             if best.kept * 8 >= len(text) * 7:
@@ -61,10 +60,11 @@ class ConversationCache:
             self.misses += 1
         return None
 
-    def _plan(self, old: Entry, text: bytes, start: Run) -> Repair:
-        common = [start, common_rest(old.text, text, start.end)]
-        runs = [trimmed for run in common if run and (trimmed := self._trim(old.text, len(text), run))]
-        return Repair(old, text, runs, sum(run.end - run.start for run in runs))
+    def _plan(self, match: Match, text: bytes) -> Repair:
+        old = match.entry.text
+        common = [Run(0, match.shared, 0), common_rest(old, text, match.shared)]
+        runs = [trimmed for run in common if run and (trimmed := self._trim(old, len(text), run))]
+        return Repair(match, text, runs, sum(run.end - run.start for run in runs))
 
     def _trim(self, old: bytes, new_size: int, run: Run) -> Run | None:
         """Shrinks a run to safe cuts inside it. An end that both texts share needs none."""
@@ -78,7 +78,7 @@ class ConversationCache:
 
     def apply(self, repair: Repair, encode: Callable[[bytes], Ids]) -> list[Ids]:
         """The text's ids, in parts that the cache shares."""
-        old, text = repair.old, repair.text
+        old, text = repair.source.entry, repair.text
         parts: list[Ids] = []
         done = 0
         for run in repair.runs:
@@ -92,8 +92,7 @@ class ConversationCache:
             parts.append(encode(text[done:]))
         lost = len(old.text) - (repair.runs[0].end if repair.runs[0].start == 0 else 0)
         superseded = lost <= _SUPERSEDED_BYTES and len(text) >= len(old.text)
-        self.store.touch(old)
-        self.store.add(Entry(old.namespace, text, parts), replaces=old if superseded else None)
+        self.store.add(Entry(old.namespace, text, parts), repair.source, replace=superseded)
         with self._lock:
             self.hits += 1
             self.reused_bytes += repair.kept

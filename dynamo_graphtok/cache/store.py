@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import bisect
-import operator
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ..text import Ids
+from .overlap import common_start
+from .tree import PrefixTree
 
 ENTRY_OVERHEAD_BYTES = 1024  # the objects and index slots around one text
 _ENDING_BYTES = 256  # long enough to reach past the markup that ends every prompt
 _NO_IDS = np.empty(0, np.uint32)
-_text_of = operator.attrgetter("text")
 
 
 def _allocated(ids: Ids) -> int:
@@ -50,11 +50,16 @@ class Entry:
         return [self._head[start:], self._tail[max(start - split, 0) : end - split]]
 
 
+class Match(NamedTuple):
+    entry: Entry
+    shared: int  # the bytes that a text and the entry's both start with
+
+
 @dataclass
 class _Index:
-    """One namespace. In sorted order, the longest common prefix of a text is with a neighbour."""
+    """One namespace."""
 
-    by_text: list[Entry] = field(default_factory=list)
+    by_start: PrefixTree[Entry] = field(default_factory=PrefixTree)
     by_ending: dict[bytes, Entry] = field(default_factory=dict)
 
 
@@ -70,48 +75,49 @@ class Store:
     def __len__(self) -> int:
         return len(self._by_use)
 
-    def candidates(self, namespace: str, text: bytes) -> list[Entry]:
-        """The entries that may start most like `text`, and the latest one that ends like it."""
+    def matches(self, namespace: str, text: bytes) -> list[Match]:
+        """The entry that starts most like `text`, and then the latest one that ends like it."""
         with self._lock:
             index = self._indexes.get(namespace)
             if index is None:
                 return []
-            place = bisect.bisect_left(index.by_text, text, key=_text_of)
-            found = index.by_text[max(place - 1, 0) : place + 1]
-            same_ending = index.by_ending.get(text[-_ENDING_BYTES:])
-        return found if same_ending is None or same_ending in found else [*found, same_ending]
+            found = dict.fromkeys((index.by_start.nearest(text), index.by_ending.get(text[-_ENDING_BYTES:])))
+        return [Match(entry, common_start(entry.text, text)) for entry in found if entry]
 
-    def touch(self, entry: Entry) -> None:
+    def add(self, entry: Entry, source: Match | None = None, replace: bool = False) -> None:
+        """`source` is the match that the entry was made from. It counts as used, or is replaced."""
         with self._lock:
-            if entry in self._by_use:
-                self._by_use.move_to_end(entry)
-
-    def add(self, entry: Entry, replaces: Entry | None = None) -> None:
-        with self._lock:
+            if source and source.entry in self._by_use:
+                self._by_use.move_to_end(source.entry)
             if entry.size > self.capacity:
                 return
-            if replaces is not None and replaces in self._by_use:
-                self._remove(replaces)
-            index = self._indexes.setdefault(entry.namespace, _Index())
-            place = bisect.bisect_left(index.by_text, entry.text, key=_text_of)
-            if place < len(index.by_text) and index.by_text[place].text == entry.text:
-                self._by_use.move_to_end(index.by_text[place])
-                return
-            index.by_text.insert(place, entry)
+            index = self._indexes.get(entry.namespace) or self._indexes.setdefault(entry.namespace, _Index())
+            nearest, shared = index.by_start.nearest(entry.text), 0
+            if nearest is not None:
+                if source and source.entry is nearest:
+                    shared = source.shared
+                else:
+                    shared = common_start(nearest.text, entry.text)
+                if shared == len(entry.text) == len(nearest.text):
+                    self._by_use.move_to_end(nearest)
+                    return
+            index.by_start.add(entry, nearest, shared)
             index.by_ending[entry.text[-_ENDING_BYTES:]] = entry
             self._by_use[entry] = None
             self.size += entry.size
+            if replace and source and source.entry in self._by_use:
+                self._remove(source.entry)
             while self.size > self.capacity:
                 self._remove(next(iter(self._by_use)))
                 self.evictions += 1
 
     def _remove(self, entry: Entry) -> None:
         index = self._indexes[entry.namespace]
-        del index.by_text[bisect.bisect_left(index.by_text, entry.text, key=_text_of)]
+        index.by_start.remove(entry)
         ending = entry.text[-_ENDING_BYTES:]
         if index.by_ending.get(ending) is entry:
             del index.by_ending[ending]
-        if not index.by_text:
+        if not index.by_start:
             del self._indexes[entry.namespace]
         del self._by_use[entry]
         self.size -= entry.size

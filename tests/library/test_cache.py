@@ -2,6 +2,7 @@ import asyncio
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from dynamo_graphtok import InputError
 from dynamo_graphtok.cache import Race
 from dynamo_graphtok.cache.overlap import common_rest, common_start
+from dynamo_graphtok.cache.tree import PrefixTree
 from tests.library.parts import (
     ScriptedGpu,
     added_token,
@@ -159,7 +161,7 @@ def test_threads_and_tasks_share_a_cache_that_keeps_evicting():
     assert 0 < stats.cache_bytes <= 120_000
 
 
-def test_overlaps_are_true_and_nearly_whole():
+def test_overlaps_are_true_and_whole():
     rng = random.Random(0)
     for _ in range(300):
         old = rng.randbytes(rng.choice([300, 5000, 400_000]))
@@ -170,12 +172,31 @@ def test_overlaps_are_true_and_nearly_whole():
             + old[at + 1 :]
             + rng.randbytes(rng.randrange(3))
         )
-        start = common_start(old, new)
-        rest = common_rest(old, new, start.end)
-        assert at - 16 <= start.end <= at
+        assert common_start(old, new) == at
+        rest = common_rest(old, new, at)
         assert old[rest.start : rest.end] == new[rest.start + rest.shift : rest.end + rest.shift]
-        assert rest.start <= at + 17
+        assert rest.start <= at + 1
         assert rest.end == len(old)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_tree_finds_the_longest_shared_start_as_texts_come_and_go(seed):
+    rng, tree, held = random.Random(seed), PrefixTree(), {}
+    for _ in range(2000):
+        start = rng.choice([b"", *held])
+        text = start[: rng.randint(0, len(start))] + bytes(rng.choices(b"ab\0", k=rng.randrange(4)))
+        nearest = tree.nearest(text)
+        shared = common_start(nearest.text, text) if held else 0
+        assert shared == max((common_start(other, text) for other in held), default=0)
+        assert nearest is held[nearest.text] if held else nearest is None
+        if text in held:
+            assert nearest is held[text]
+        else:
+            held[text] = SimpleNamespace(text=text)
+            tree.add(held[text], nearest, shared)
+        while held and rng.random() < 0.35:
+            tree.remove(held.pop(rng.choice(list(held))))
+        assert bool(tree) == bool(held)
 
 
 def share_of_repairs(race, gpu_seconds, repair_seconds, size=500_000):

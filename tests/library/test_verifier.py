@@ -61,7 +61,7 @@ def test_live_traffic_finds_what_the_self_test_missed(caplog):
 def test_a_corrupt_cache_is_found_and_dropped():
     with on_cpu(gpt2(), verify_share=1) as tokenizer:
         tokenizer.encode(prose(0))
-        (entry,) = tokenizer._cache.store.candidates("", prose(0).encode())
+        ((entry, _),) = tokenizer._cache.store.matches("", prose(0).encode())
         entry.ids(0, 1)[0][0] += 1
         encode_until(tokenizer, prose(0), lambda stats: stats.mismatches)
         assert "repair engine, token 0" in tokenizer.stats().detail
