@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 
-from . import arrivals, files, results, samples, workload
+from . import arrivals, files, host, results, samples, workload
 from .generator import Generator, raise_file_limit
 from .rig import Rig, summary_line
 
@@ -23,7 +23,7 @@ def main(args: argparse.Namespace) -> int:
         rate / _REQUESTS_PER_PROCESS
         + rate * workload.typical_tokens(args.context_tokens) / _TOKENS_PER_PROCESS
     )
-    processes = args.processes or min(math.ceil(share), len(results.usable_cpus()))
+    processes = args.processes or min(math.ceil(share), len(host.usable_cpus()))
 
     raise_file_limit()
     with Generator(processes) as generator:
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
         "traffic": results.traffic_record(traffic),
         "warm_up": warm_up,
         "locust_processes": processes,
-        "environment": results.environment(None),
+        "environment": host.environment(None),
     }
     files.write_json(args.out / results.LOAD_FILE, result)
     print(summary_line(trial))

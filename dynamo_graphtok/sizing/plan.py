@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
-from . import arrivals, results, workload
+from . import arrivals, host, results, workload
 from .commands import FRONTENDS
 from .errors import SizingError
 from .figures import TRACELAB
@@ -48,7 +48,7 @@ class Plan:
         self.flags = flags
         self.pattern = arrivals.pattern(flags.arrivals, flags.trace_start)
         self.idle_gpu = gpu = None if flags.url else read_gpu()
-        self.environment = results.environment(gpu)
+        self.environment = host.environment(gpu)
         self.lowest_rate = flags.min_requests / (_LONGEST_TRIAL * flags.duration)
         self.cores: Cores | None = None
         if flags.url:
@@ -58,7 +58,7 @@ class Plan:
                 )
             self.frontends = [flags.name or "server"]
             self.frontend_cores, self.workers = flags.frontend_cores, 0
-            self.locust_processes = flags.processes or min(8, max(1, len(results.usable_cpus()) // 2))
+            self.locust_processes = flags.processes or min(8, max(1, len(host.usable_cpus()) // 2))
             live_tokens, intervals = workload.LIVE_TOKENS, [None]
         else:
             if not (flags.tokenizer or flags.model):
@@ -66,7 +66,7 @@ class Plan:
             flags.tokenizer, flags.model = flags.tokenizer or flags.model, flags.model or "sizing"
             runnable = [name for name in FRONTENDS if gpu or name != "graphtok-gpu"]
             self.frontends = list(dict.fromkeys(flags.frontends or runnable))
-            self.cores = Cores.split(results.usable_cpus(), flags.frontend_cores, flags.generator_cores)
+            self.cores = Cores.split(host.usable_cpus(), flags.frontend_cores, flags.generator_cores)
             self.frontend_cores = len(self.cores.frontend)
             self.workers = flags.workers or len(self.cores.workers)
             self.locust_processes = flags.processes or len(self.cores.generator)

@@ -1,24 +1,16 @@
 """What `load` and `capacity` store. Every later release must open each `format` that was ever written."""
 
 import dataclasses
-import datetime
-import importlib.metadata
-import os
-import platform
-import re
 from pathlib import Path
 from typing import Any
 
 import orjson
-import psutil
 
 from .errors import SizingError
 from .traffic import Traffic
-from .usage import Gpu
 
 FORMAT = 1
 LOAD_FILE, CAPACITY_FILE = "result.json", "capacity.json"
-_PACKAGES = ("dynamo-graphtok", "ai-dynamo", "locust", "tokenizers")
 
 Record = dict[str, Any]
 
@@ -47,24 +39,3 @@ def traffic_record(traffic: Traffic) -> Record:
         if record[key] and Path(record[key]).exists():
             record[key] = Path(record[key]).resolve().name
     return record
-
-
-def environment(gpu: Gpu | None) -> Record:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        for found in importlib.metadata.distributions(name=package):
-            versions.setdefault(package, found.version)
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return {
-        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "cpu": model[1] if model else platform.machine(),
-        "cores": len(usable_cpus()),
-        "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
-        "gpu": gpu.name if gpu else None,
-        "versions": versions,
-    }
-
-
-def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0))

@@ -2,7 +2,10 @@
 
 import json
 import re
+import subprocess
+import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -164,3 +167,14 @@ def test_a_lead_is_against_stock_at_its_best(report):
     _, text, _ = report(RIVALS, tuning=[tuned])
     assert "| 1.45x |" in text and "| 0.62x |" in text
     assert "saturated rate in tuning: Stock with fastokens at 121k" in text
+
+
+def test_the_published_results_give_the_published_report_with_no_extra_installed(tmp_path):
+    published = Path(__file__).parents[2] / "docs" / "capacity"
+    program = (
+        "import sys; sys.modules.update(psutil=None, locust=None, dynamo=None, transformers=None);"
+        "from dynamo_graphtok.cli import main; sys.exit(main())"
+    )
+    subprocess.run([sys.executable, "-c", program, "report", published, "--out", tmp_path], check=True)
+    for name in ("report.md", "report.html"):
+        assert (tmp_path / name).read_text() == (published / name).read_text()
