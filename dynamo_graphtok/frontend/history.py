@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from ..cache.overlap import common_start
 from .rendering import Rendering
 
 _SUPERSEDED = 0.75  # a conversation that shares more of its messages with a newer one is dropped
@@ -37,14 +38,7 @@ class Conversation:
 
     def shared_with_text(self, text: bytes) -> int:
         """How many of the messages `text` begins with, byte for byte."""
-        view, low, high, matched = memoryview(self.text), 0, len(self.ends), 0
-        while low < high:
-            middle = (low + high) // 2
-            if text.startswith(view[matched : self.ends[middle]], matched):
-                low, matched = middle + 1, self.ends[middle]
-            else:
-                high = middle
-        return low
+        return bisect.bisect_right(self.ends, common_start(self.text, text))
 
     def shared_with_messages(self, messages: list[dict[str, Any]]) -> int:
         pairs = enumerate(zip(self.messages, messages, strict=False))
