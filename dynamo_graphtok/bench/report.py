@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 import json
 import os
-import platform
-import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
+from ..machine import cpu_name, installed_versions
 from .timing import Result
 
 FORMAT_VERSION = 1
@@ -38,17 +36,11 @@ class Run:
 
 @functools.cache
 def machine() -> dict[str, Any]:
-    found: dict[str, Any] = {"cpu": platform.machine(), "cores": os.cpu_count(), "gpu": None}
-    with contextlib.suppress(OSError):
-        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            found["cpu"] = name[1]
+    found: dict[str, Any] = {"cpu": cpu_name(), "cores": os.cpu_count(), "gpu": None}
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         found["gpu"] = subprocess.check_output(command, text=True, timeout=20).partition("\n")[0]
-    found["versions"] = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found["versions"][package] = importlib.metadata.version(package)
+    found["versions"] = installed_versions(_PACKAGES)
     return found
 
 
