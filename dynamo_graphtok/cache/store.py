@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ class Store:
         self.size = 0
         self.evictions = 0
         self._lock = threading.Lock()
-        self._indexes: dict[str, _Index] = {}
+        self._indexes: defaultdict[str, _Index] = defaultdict(_Index)
         self._by_use: OrderedDict[Entry, None] = OrderedDict()
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class Store:
                 self._by_use.move_to_end(source.entry)
             if entry.size > self.capacity:
                 return
-            index = self._indexes.get(entry.namespace) or self._indexes.setdefault(entry.namespace, _Index())
+            index = self._indexes[entry.namespace]
             nearest, shared = index.by_start.nearest(entry.text), 0
             if nearest is not None:
                 if source and source.entry is nearest:
