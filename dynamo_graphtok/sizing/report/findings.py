@@ -19,6 +19,11 @@ _SLOWED = 1.15
 _FULL = 0.8  # of a group's cores, over a trial that has lulls
 
 
+def _frontend_cpu_ms(step: Record) -> float | None:
+    use = step.get("usage", {}).get("frontend")
+    return use["cpu_ms_per_request"] if use else None
+
+
 class Finding:
     """`tuning` holds the probes that chose the run's settings."""
 
@@ -51,16 +56,14 @@ class Finding:
     def is_lower_bound(self) -> bool:
         return not self.failed or self.binds in (WORKERS, GENERATOR)
 
-    def cpu_ms(self, step: str, role: str = "frontend") -> float | None:
+    def cpu_ms(self, step: str) -> float | None:
         """Per request, in the run's `saturation` (next turns) or `warm_up` (cold steps)."""
-        use = (self.run[step] or {}).get("usage", {}).get(role)
-        return use["cpu_ms_per_request"] if use else None
+        return _frontend_cpu_ms(self.run[step] or {})
 
     @property
     def least_cpu_ms(self) -> float | None:
         """For a next turn, in any probe."""
-        uses = (probe["usage"].get("frontend") for probe in self._probes)
-        return min((use["cpu_ms_per_request"] for use in uses if use), default=None)
+        return min((ms for ms in map(_frontend_cpu_ms, self._probes) if ms is not None), default=None)
 
     @property
     def better_rate(self) -> float | None:
