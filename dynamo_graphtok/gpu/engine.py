@@ -18,6 +18,7 @@ from ..spec import Spec
 from . import driver
 from .device import Device
 from .plan import Plan
+from .pool import Pool
 from .slot import SPECIAL_IDS, Mode, Slot
 
 if TYPE_CHECKING:
@@ -52,9 +53,7 @@ class GpuEngine:
 
         tables = {name: device.upload(array) for name, array in plan.tables.arrays.items()}
         self._slots = [Slot(device, plan, tables, buckets) for buckets in layout]
-        self._free: dict[int, queue.SimpleQueue[Slot]] = {
-            capacity: queue.SimpleQueue() for capacity in sorted(slot.capacity for slot in self._slots)
-        }
+        self._free = {capacity: Pool() for capacity in sorted(slot.capacity for slot in self._slots)}
         for slot in self._slots:
             self._start(slot, b"warm up", Mode.FRUGAL)
             self._finish(slot, slot.wait)
@@ -73,7 +72,7 @@ class GpuEngine:
         for capacity, free in self._free.items():
             if size <= capacity:
                 try:
-                    return free.get_nowait()
+                    return free.get(False)
                 except queue.Empty:
                     continue
         return None

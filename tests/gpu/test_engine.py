@@ -30,7 +30,7 @@ class Gated(emulator.EmulatedDevice):
 
     def __init__(self):
         super().__init__()
-        self.gate, self.error, self.launches = threading.Event(), None, 0
+        self.gate, self.error, self.launched_on = threading.Event(), None, []
         self.gate.set()
 
     def stream(self):
@@ -38,7 +38,7 @@ class Gated(emulator.EmulatedDevice):
         run = stream.run
 
         def gated(*arguments):
-            self.launches += 1
+            self.launched_on.append(stream)
             self.gate.wait()
             run(*arguments)
 
@@ -76,9 +76,16 @@ def test_text_that_nfc_makes_longer_than_its_bucket(subject):
 
 def test_a_request_is_one_launch(subject, gated):
     engine = subject.new_engine(gated)
-    before = gated.launches
+    before = len(gated.launched_on)
     engine.encode(("e\u0301 " + "ab" * 1000).encode())
-    assert gated.launches == before + 1
+    assert len(gated.launched_on) == before + 1
+
+
+def test_requests_in_turn_keep_to_one_slot(subject, gated):
+    engine = subject.new_engine(gated)
+    for _ in range(3):
+        engine.encode(b"ab")
+    assert len(set(gated.launched_on[-3:])) == 1
 
 
 @pytest.mark.parametrize("size", [1999, 2000, 3001, 16384])
@@ -134,7 +141,8 @@ def test_the_event_loop_runs_during_a_replay_and_cancelling_frees_the_slot(subje
 def test_a_slow_request_does_not_hold_up_others(subject, gated):
     engine = subject.new_engine(gated)
     release = threading.Event()
-    gated.streams[0].worker.submit(release.wait)
+    engine.encode(b"the next request gets the same slot")
+    gated.launched_on[-1].worker.submit(release.wait)
 
     async def scenario():
         slow = asyncio.create_task(engine.encode_async(b"slow"))
