@@ -123,8 +123,14 @@ def _toktier(name: str, model: Model, source: bytes) -> Contender:
     with tempfile.TemporaryDirectory() as folder:  # hand it the file, so that it needs no hub
         Path(folder, files[0].name).write_bytes(source)
         manifest = ArtifactManifest({entry.family: replace(entry, files=files, local_dir=folder)})
-        ArtifactStore(manifest, source=LocalDirectorySource()).ensure(entry.family)
-        tokenizer = toktier.load(entry.family, manifest=manifest, gpu_delivery="prebuilt")
+        store = ArtifactStore(manifest, source=LocalDirectorySource())
+        store.ensure(entry.family)
+        if name == "toktier-gpu":  # its engine returns an array, and leaves out the search for added tokens
+            from toktier.engine.gpu import GpuEngine
+
+            engine = GpuEngine.from_store(store, [entry.family], delivery="prebuilt")
+            return Contender(name, engine.encoder(entry.family, kind="graph").encode_np, True)
+        tokenizer = toktier.load(entry.family, manifest=manifest, device="cpu")
     return Contender(
         name, lambda text: tokenizer.encode(text, lookup="off"), True, lambda result: np.array(result.ids)
     )
@@ -136,6 +142,7 @@ PEERS = {
     "gigatoken-parallel": _gigatoken,
     "fastokens": _fastokens,
     "toktier": _toktier,
+    "toktier-gpu": _toktier,
 }
 OURS = (
     "graphtok-gpu",
