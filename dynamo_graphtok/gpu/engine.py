@@ -52,8 +52,10 @@ class GpuEngine:
         self._finishers = ThreadPoolExecutor(len(layout), "graphtok-wait")
 
         tables = {name: device.upload(array) for name, array in plan.tables.arrays.items()}
-        self._slots = [Slot(device, plan, tables, buckets) for buckets in layout]
-        self._free = {capacity: Pool() for capacity in sorted(slot.capacity for slot in self._slots)}
+        self._free = {capacity: Pool() for capacity in sorted(buckets[-1] for buckets in layout)}
+        self._slots = [
+            Slot(device, plan, tables, buckets, self._free[buckets[-1]].spares) for buckets in layout
+        ]
         for slot in self._slots:
             self._start(slot, b"warm up", Mode.FRUGAL)
             self._finish(slot, slot.wait)

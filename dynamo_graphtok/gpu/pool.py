@@ -1,9 +1,10 @@
-"""The free slots of one capacity."""
+"""The free slots of one capacity, and their spare output blocks."""
 
 from __future__ import annotations
 
 import queue
 
+from .pinned import Pinned
 from .slot import Slot
 
 
@@ -14,6 +15,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
+        self.spares: list[Pinned] = []
         self._slots: list[Slot] = []
         self._tickets: queue.SimpleQueue[None] = queue.SimpleQueue()  # never more of them than of slots
 

@@ -32,12 +32,17 @@ class Mode(enum.Enum):
 
 
 class Slot:
-    def __init__(self, device: Device, plan: Plan, tables: dict[str, int], buckets: list[int]) -> None:
+    def __init__(
+        self, device: Device, plan: Plan, tables: dict[str, int], buckets: list[int], spares: list[Pinned]
+    ) -> None:
+        """It adds an output block to `spares`, which all slots of its capacity share."""
         self.capacity = capacity = buckets[-1]
         self._buckets, self._timeout = buckets, plan.timeout
         mailbox, self._input = Pinned(device, 4096), Pinned(device, capacity)
         self._mailbox = mailbox.bytes.cast("Q")
-        self._output, *self._spares = (Pinned(device, 4 * (capacity + SPECIAL_IDS)) for _ in range(2))
+        self._output, spare = (Pinned(device, 4 * (capacity + SPECIAL_IDS)) for _ in range(2))
+        self._spares = spares
+        spares.append(spare)
 
         sizes = plan.scratch(capacity)
         state = device.upload(np.zeros(sizes.pop("state"), np.uint8))
@@ -102,7 +107,10 @@ class Slot:
             block.ids[: len(prefix)] = prefix
         if suffix:
             block.ids[end:count] = suffix
-        if count < _LEND_FROM or not self._spares:
+        if count < _LEND_FROM:
             return block.ids[:count].copy()
-        self._output = self._spares.pop()
+        try:
+            self._output = self._spares.pop()
+        except IndexError:  # callers hold them all
+            return block.ids[:count].copy()
         return np.asarray(Loan(block, count, self._spares))

@@ -114,6 +114,16 @@ def test_results_belong_to_the_caller(subject):
         np.testing.assert_array_equal(view, subject.reference.encode(text)[1:])
 
 
+def test_holding_one_result_does_not_make_the_next_a_copy(subject):
+    engine = Subject.of_file(toy_file(), [{"slots": 2, "buckets": [16384]}]).engine
+    held = [engine.encode(f"{index},".encode() * 6000) for index in range(3)]
+    assert [ids.flags.owndata for ids in held] == [False, False, True]
+    del held[0]
+    for _ in range(3):
+        assert not engine.encode(b"9," * 6000).flags.owndata
+    assert held[0].tolist() == subject.reference.encode("1," * 6000).tolist()
+
+
 def test_more_threads_than_slots(subject):
     with ThreadPoolExecutor(8) as threads:
         assert len(list(threads.map(subject.check, [prose(seed, 30 * seed) for seed in range(48)]))) == 48
