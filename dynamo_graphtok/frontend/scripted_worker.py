@@ -58,7 +58,8 @@ class Player:
         sent, finished = 0, False
         try:
             for chunk in chunks:
-                while (wait := due - loop.time()) > 0 and not context.is_stopped():
+                # uvloop counts whole milliseconds, so waiting out a fraction of one would spin.
+                while (wait := round(due - loop.time(), 3)) > 0 and not context.is_stopped():
                     await asyncio.sleep(min(wait, 0.1))  # in steps, so that a long delay can be cancelled
                 if context.is_stopped():
                     return
