@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -46,12 +47,18 @@ class CapacityTest:
     def run(self) -> int:
         workload.prepare(self._plan.scenarios[0].traffic)  # so does a bad tokenizer or file
         (self._flags.out / "samples").mkdir(parents=True, exist_ok=True)
-        status = 0
-        for frontend in self._plan.frontends:
+        status, broken = 0, set()
+        # A machine's speed drifts, so the frontends that are compared at one context run back to back.
+        contexts = itertools.groupby(self._plan.scenarios, lambda scenario: scenario.context)
+        for scenarios, frontend in itertools.product(
+            [list(each) for _, each in contexts], self._plan.frontends
+        ):
             try:
-                self._measure(frontend)
+                if frontend not in broken:
+                    self._measure(frontend, scenarios)
             except (SizingError, ClusterError) as error:
                 self._say(f"{frontend} failed: {error}")
+                broken.add(frontend)
                 status = FAILED
             except _OutOfTime:
                 self._say("out of time: run the same command again to go on")
@@ -66,15 +73,17 @@ class CapacityTest:
                 status = status or FAILED
         return status
 
-    def _measure(self, frontend: str) -> None:
-        pending = [each for each in self._plan.scenarios if self._unfinished(self._find(frontend, each))]
-        chosen = zip(pending, self._settings(frontend, pending), strict=True)
-        # A fresh start for each context: stock slows by a third once its cache is full of the last one.
-        for (_, settings), group in itertools.groupby(chosen, lambda pair: (pair[0].context, pair[1])):
+    def _measure(self, frontend: str, scenarios: list[Scenario]) -> None:
+        """The scenarios of one context. Each context gets a fresh start, and so empty caches."""
+        runs = [
+            (scenario, run or self._new_run(frontend, scenario, self._settings(frontend, scenarios[0])))
+            for scenario in scenarios
+            if (run := self._find(frontend, scenario)) is None or self._next_rate(run)
+        ]
+        for settings, group in itertools.groupby(runs, lambda pair: pair[1]["settings"]):
             with self._start(frontend, settings) as started:
-                for scenario, _ in group:
+                for scenario, run in group:
                     self._need(self._flags.probe)
-                    run = self._find(frontend, scenario) or self._new_run(frontend, scenario, settings)
                     self._search(started, scenario, run)
 
     def _search(self, started: Session, scenario: Scenario, run: Record) -> None:
@@ -110,9 +119,6 @@ class CapacityTest:
         lowest, highest = self._plan.lowest_rate, flags.max_rate or math.inf
         return search.next_rate(run["trials"], first, flags.precision, lowest, highest)
 
-    def _unfinished(self, run: Record | None) -> bool:
-        return run is None or self._next_rate(run) is not None
-
     def _find(self, frontend: str, scenario: Scenario) -> Record | None:
         key = (frontend, scenario.context, scenario.stream_interval)
         for run in self._stored["runs"]:
@@ -147,36 +153,23 @@ class CapacityTest:
         ours = {"processes": flags.replicas or self._plan.frontend_cores, "flags": our_flags}
         return {"stock": {"processes": 1}, "stock-fastokens": flags.stock_settings}.get(frontend, ours)
 
-    def _settings(self, frontend: str, scenarios: list[Scenario]) -> list[Record]:
-        if frontend != "stock-fastokens" or self._flags.url or not scenarios:
-            return [self._given_settings(frontend)] * len(scenarios)
-        contexts = list(dict.fromkeys(scenario.context for scenario in scenarios))
-        best = tuning.tune(
-            self._plan.frontend_cores, self._flags.stock_settings, contexts, self._tuning_rates
-        )
-        runs = [self._find(frontend, scenario) for scenario in scenarios]
-        return [
-            run["settings"] if run else dataclasses.asdict(best[scenario.context])
-            for run, scenario in zip(runs, scenarios, strict=True)
-        ]
+    def _settings(self, frontend: str, scenario: Scenario) -> Record:
+        if frontend != "stock-fastokens" or self._flags.url:
+            return self._given_settings(frontend)
+        measure = functools.partial(self._tuning_rate, scenario)
+        return dataclasses.asdict(tuning.tune(self._plan.frontend_cores, self._flags.stock_settings, measure))
 
-    def _tuning_rates(self, stock: tuning.StockSettings, contexts: list[int | str]) -> list[float]:
-        settings, rates = dataclasses.asdict(stock), []
-        with contextlib.ExitStack() as stack:
-            started = None
-            for context in contexts:
-                scenario = next(each for each in self._plan.scenarios if each.context == context)
-                key = {"settings": settings, "context": context, "method": self._plan.method(scenario)}
-                entry = next((each for each in self._stored["tuning"] if key.items() <= each.items()), None)
-                if not entry:
-                    started = started or stack.enter_context(self._start("stock-fastokens", settings))
-                    self._need(self._flags.probe)
-                    entry = {**key, "warm_up": started.set_up(scenario), "saturation": started.probe()}
-                    self._stored["tuning"].append(entry)
-                    files.write_json(self._path, self._stored)
-                    self._say(f"tuning, {context_name(context)}: {_saturation_line(entry['saturation'])}")
-                rates.append(search.saturated_rate(entry))
-        return rates
+    def _tuning_rate(self, scenario: Scenario, stock: tuning.StockSettings) -> float:
+        settings = dataclasses.asdict(stock)
+        key = {"settings": settings, "context": scenario.context, "method": self._plan.method(scenario)}
+        entry = next((each for each in self._stored["tuning"] if key.items() <= each.items()), None)
+        if not entry:
+            with self._start("stock-fastokens", settings) as started:
+                entry = {**key, "warm_up": started.set_up(scenario), "saturation": started.probe()}
+            self._stored["tuning"].append(entry)
+            files.write_json(self._path, self._stored)
+            self._say(f"tuning, {context_name(scenario.context)}: {_saturation_line(entry['saturation'])}")
+        return search.saturated_rate(entry)
 
     def _start(self, frontend: str, settings: Record) -> contextlib.AbstractContextManager[Session]:
         self._need(self._flags.probe + _STEP_OVERHEAD_SECONDS)

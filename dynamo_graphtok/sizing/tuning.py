@@ -1,16 +1,15 @@
 """Finds the settings at which stock Dynamo with fastokens is fastest, so that it is compared at its best."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import SizingError
 
 _CACHE_MIB_PER_CORE = 1024  # what GraphTok's frontend has by default
 # glibc otherwise returns each request's large buffers to the kernel, and faults them in again.
 KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-
-Context = TypeVar("Context", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,9 @@ def first_settings(cores: int, fixed: Mapping[str, Any]) -> StockSettings:
     return StockSettings(**settings)
 
 
-def tune(
-    cores: int,
-    fixed: Mapping[str, Any],
-    contexts: Sequence[Context],
-    measure: Callable[[StockSettings, list[Context]], list[float]],
-) -> dict[Context, StockSettings]:
-    """Change one setting at a time, and keep the change for each context at which it raises the rate.
-
-    The best differs by context: the cache pays for short ones only. `measure` starts a frontend once
-    and returns its rate at each context.
-    """
-    best = dict.fromkeys(contexts, first_settings(cores, fixed))
-    rates: dict[tuple[StockSettings, Context], float] = {}
+def tune(cores: int, fixed: Mapping[str, Any], measure: Callable[[StockSettings], float]) -> StockSettings:
+    """Changes one setting at a time, and keeps each change that raises the rate that `measure` returns."""
+    best, rate = first_settings(cores, fixed), functools.cache(measure)
     changes: list[dict[str, Any]] = [
         {"processes": cores},
         {"processes": 1},
@@ -59,13 +48,7 @@ def tune(
         {"cache_mib_per_core": _CACHE_MIB_PER_CORE},
     ]
     for change in changes:
-        if change.keys() & fixed.keys():
-            continue
-        pairs = {context: (holder, replace(holder, **change)) for context, holder in best.items()}
-        rivals = {context: pair for context, pair in pairs.items() if pair[0] != pair[1]}
-        for settings in dict.fromkeys(settings for pair in rivals.values() for settings in pair):
-            if new := [c for c in rivals if settings in rivals[c] and (settings, c) not in rates]:
-                rates |= {(settings, c): rate for c, rate in zip(new, measure(settings, new), strict=True)}
-        for context, (holder, rival) in rivals.items():
-            best[context] = rival if rates[rival, context] > rates[holder, context] else holder
+        rival = replace(best, **change)
+        if rival != best and not change.keys() & fixed.keys():
+            best = max(best, rival, key=rate)
     return best

@@ -9,6 +9,8 @@ import pytest
 
 from dynamo_graphtok.paths import data_folder
 from dynamo_graphtok.sizing import usage
+from dynamo_graphtok.sizing.capacity import CapacityTest
+from dynamo_graphtok.sizing.errors import SizingError
 from tests.families import folder
 from tests.sizing.server import END, TOKEN
 
@@ -87,6 +89,23 @@ def test_local_dynamo_compares_frontends(graphtok, tmp_path):
         assert all(trial["usage"][role]["memory_mib"] > 20 for role in ("frontend", "workers", "generator"))
     assert graphtok("report", tmp_path) == 0
     assert "the cheapest is" in (tmp_path / "report.html").read_text()
+
+
+def test_frontends_take_turns_at_each_context_and_a_broken_one_drops_out(graphtok, tmp_path, monkeypatch):
+    turns = []
+
+    def measure(_, frontend, scenarios):
+        turns.append((frontend, [(each.context, each.stream_interval) for each in scenarios]))
+        if frontend == "stock":
+            raise SizingError("it cannot load the model")
+
+    monkeypatch.setattr(CapacityTest, "_measure", measure)
+    command = ["capacity", "--tokenizer", folder("smollm2"), "--frontends", "stock", "graphtok-cpu", *QUICK]
+    assert (
+        graphtok(*command, "--context-tokens", 2000, 3000, "--stream-interval", 10, 1, "--out", tmp_path) == 1
+    )
+    first = [(2000, 10), (2000, 1)]
+    assert turns == [("stock", first), ("graphtok-cpu", first), ("graphtok-cpu", [(3000, 10)])]
 
 
 def test_the_meter_counts_descendants_and_the_gpu(tmp_path, monkeypatch):

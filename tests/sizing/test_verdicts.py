@@ -75,25 +75,19 @@ def test_the_search_ends_at_its_limits():
     assert run_search(617, first=600, precision=1e-9)[1] < 15
 
 
-def test_stock_is_tuned_for_each_context_with_few_starts():
+@pytest.mark.parametrize(("cache_gain", "cache"), [(5, 1024), (0, 0), (-5, 0)])
+def test_stock_is_tuned_with_one_start_for_each_setting(cache_gain, cache):
     starts = []
 
-    def measure(settings, contexts):
+    def measure(settings):
         starts.append(settings)
-        cached = {"short": 5, "long": -5}
-        return [
-            settings.processes + settings.keep_heap + cached[c] * bool(settings.cache_mib_per_core)
-            for c in contexts
-        ]
+        return settings.processes + settings.keep_heap + cache_gain * bool(settings.cache_mib_per_core)
 
-    best = tuning.tune(8, {}, ["short", "long"], measure)
-    assert best == {"short": tuning.StockSettings(8, 1024, True), "long": tuning.StockSettings(8, 0, True)}
+    assert tuning.tune(8, {}, measure) == tuning.StockSettings(8, cache, True)
     assert len(starts) == len(set(starts)) == 5
     starts.clear()
     fixed = {"processes": 2, "cache_mib_per_core": 0, "keep_heap": False}
-    assert (
-        tuning.tune(8, fixed, ["short"], measure) == {"short": tuning.StockSettings(**fixed)} and not starts
-    )
+    assert tuning.tune(8, fixed, measure) == tuning.StockSettings(**fixed) and not starts
 
 
 def test_cores_are_split():
