@@ -109,6 +109,18 @@ def _fastokens(name: str, model: Model, source: bytes) -> Contender:
     )
 
 
+def _toktier_engine(store: Any, family: str) -> Callable[[str], Ids]:
+    """Its graph, called for an array and with no search for added tokens: many times as fast as `encode`."""
+    from toktier.config import Config
+    from toktier.engine.gpu import GpuEngine
+    from toktier.kernels.bpe_tables import BpeTableStore
+
+    engine = GpuEngine.from_store(store, [family], delivery="prebuilt")
+    # By default a family may take its tables from the file of another, which is not at hand.
+    engine = replace(engine, bpe_tables=BpeTableStore(engine.artifacts, Config.resolve().cache_dir))
+    return engine.encoder(family, kind="graph").encode_np
+
+
 def _toktier(name: str, model: Model, source: bytes) -> Contender:
     import toktier
     from toktier.artifacts import ArtifactManifest, ArtifactStore, LocalDirectorySource
@@ -125,11 +137,8 @@ def _toktier(name: str, model: Model, source: bytes) -> Contender:
         manifest = ArtifactManifest({entry.family: replace(entry, files=files, local_dir=folder)})
         store = ArtifactStore(manifest, source=LocalDirectorySource())
         store.ensure(entry.family)
-        if name == "toktier-gpu":  # its engine returns an array, and leaves out the search for added tokens
-            from toktier.engine.gpu import GpuEngine
-
-            engine = GpuEngine.from_store(store, [entry.family], delivery="prebuilt")
-            return Contender(name, engine.encoder(entry.family, kind="graph").encode_np, True)
+        if name == "toktier-gpu":
+            return Contender(name, _toktier_engine(store, entry.family), True)
         tokenizer = toktier.load(entry.family, manifest=manifest, device="cpu")
     return Contender(
         name, lambda text: tokenizer.encode(text, lookup="off"), True, lambda result: np.array(result.ids)
