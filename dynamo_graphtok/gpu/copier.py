@@ -1,7 +1,6 @@
 """Copies a large text into pinned memory on several cores.
 
-One core moves about 8 GB/s, which makes the copy the longest step of a large encode. The GPU also reads
-faster from the caches of several cores than from one.
+One core moves about 9 GB/s, which makes the copy the longest step of a large encode.
 """
 
 from __future__ import annotations

@@ -161,6 +161,16 @@ def test_bad_results_get_their_cause(graphtok, tmp_path, capsys, content, cause)
     assert graphtok("report", tmp_path) == 2 and cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("late", "busy", "binds"),
+    [(0.2, 7.8, "frontend CPU"), (1.0, 7.8, "the load generator"), (0.2, 3, "the load generator")],
+)
+def test_a_late_generator_is_blamed_unless_a_full_frontend_missed_anyway(report, late, busy, binds):
+    stored = run("graphtok-cpu", 400, busy=busy)
+    stored["trials"][0] |= {"verdict": "invalid", "send_delay_p99_s": late}
+    assert report([stored])[2][0]["frontends"][0]["binds"] == binds
+
+
 def test_a_lead_is_against_stock_at_its_best(report):
     assert "| 2.00x |" in report(RIVALS)[1]
     tuned = run("stock-fastokens", 500)  # saturates at 550 req/s, for 16 ms a request

@@ -91,8 +91,6 @@ class Finding:
     def _binds(self) -> str:
         if not self.failed:
             return "not reached"
-        if self.failed["verdict"] == INVALID:
-            return GENERATOR
         loads = {
             FRONTEND_CPU: self.busy("frontend"),
             WORKERS: self.busy("workers"),
@@ -100,7 +98,11 @@ class Finding:
             "the GPU": self.failed["usage"].get("gpu", {}).get("busy"),
         }
         fullest = max(loads, key=lambda part: loads[part] or 0)
-        if (loads[fullest] or 0) >= _FULL:
+        is_full = (loads[fullest] or 0) >= _FULL
+        if self.failed["verdict"] == INVALID:  # overload also slows the generator, which holds the backlog
+            own_wait = self.failed["ttft_p99_s"] - self.failed["send_delay_p99_s"]
+            return fullest if is_full and own_wait > self.method["target_p99_s"] else GENERATOR
+        if is_full:
             return fullest
         if self.disturbed:
             return "other programs"
