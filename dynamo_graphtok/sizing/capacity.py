@@ -49,10 +49,7 @@ class CapacityTest:
         (self._flags.out / "samples").mkdir(parents=True, exist_ok=True)
         status, broken = 0, set()
         # A machine's speed drifts, so the frontends that are compared at one context run back to back.
-        contexts = itertools.groupby(self._plan.scenarios, lambda scenario: scenario.context)
-        for scenarios, frontend in itertools.product(
-            [list(each) for _, each in contexts], self._plan.frontends
-        ):
+        for scenarios, frontend in itertools.product(self._plan.by_context, self._plan.frontends):
             try:
                 if frontend not in broken:
                     self._measure(frontend, scenarios)
@@ -75,12 +72,14 @@ class CapacityTest:
 
     def _measure(self, frontend: str, scenarios: list[Scenario]) -> None:
         """The scenarios of one context. Each context gets a fresh start, and so empty caches."""
-        runs = [
-            (scenario, run or self._new_run(frontend, scenario, self._settings(frontend, scenarios[0])))
-            for scenario in scenarios
-            if (run := self._find(frontend, scenario)) is None or self._next_rate(run)
+        stored = [self._find(frontend, scenario) for scenario in scenarios]
+        chosen = {} if all(stored) else self._settings(frontend, scenarios[0])  # this may tune stock
+        pending = [
+            (scenario, run or self._new_run(frontend, scenario, chosen))
+            for scenario, run in zip(scenarios, stored, strict=True)
+            if run is None or self._next_rate(run)
         ]
-        for settings, group in itertools.groupby(runs, lambda pair: pair[1]["settings"]):
+        for settings, group in itertools.groupby(pending, lambda pair: pair[1]["settings"]):
             with self._start(frontend, settings) as started:
                 for scenario, run in group:
                     self._need(self._flags.probe)

@@ -76,8 +76,12 @@ class Plan:
         first, *others = (
             workload.from_flags(flags, context, flags.max_rate, live_tokens) for context in contexts
         )
-        self.scenarios = [Scenario(first, interval) for interval in dict.fromkeys(intervals)]
-        self.scenarios += [Scenario(traffic, intervals[0]) for traffic in others]
+        self.by_context = [[Scenario(first, interval) for interval in dict.fromkeys(intervals)]]
+        self.by_context += [[Scenario(traffic, intervals[0])] for traffic in others]
+
+    @property
+    def scenarios(self) -> list[Scenario]:
+        return [scenario for scenarios in self.by_context for scenario in scenarios]
 
     def method(self, scenario: Scenario) -> dict[str, Any]:
         """All that must stay the same for a search to be resumed."""
