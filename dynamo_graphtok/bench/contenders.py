@@ -136,9 +136,9 @@ def _toktier(name: str, model: Model, source: bytes) -> Contender:
         Path(folder, files[0].name).write_bytes(source)
         manifest = ArtifactManifest({entry.family: replace(entry, files=files, local_dir=folder)})
         store = ArtifactStore(manifest, source=LocalDirectorySource())
-        store.ensure(entry.family)
         if name == "toktier-gpu":
             return Contender(name, _toktier_engine(store, entry.family), True)
+        store.ensure(entry.family)
         tokenizer = toktier.load(entry.family, manifest=manifest, device="cpu")
     return Contender(
         name, lambda text: tokenizer.encode(text, lookup="off"), True, lambda result: np.array(result.ids)
