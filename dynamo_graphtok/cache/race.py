@@ -6,7 +6,7 @@ A GPU that is shared with a model, or with many frontends, may lose.
 
 from __future__ import annotations
 
-# A repair's cost, and 0.1 ms more to be worth the memory. The cache stays untouched until the GPU is slower.
+# About what a repair costs, to within 0.1 ms. The cache stays untouched until the GPU is slower than this.
 _FLOOR_SECONDS, _FLOOR_SECONDS_PER_BYTE = 150e-6, 0.3e-9
 _UP, _DOWN = 1.05, 0.87  # an estimate that takes these steps settles at the lower quartile
 _FORGET = 0.999  # lets a repair that lost be tried again
