@@ -17,6 +17,12 @@ _HTTP2_PREFACE = b"PRI * HTTP/2"
 _READ_BUFFER_BYTES = 8 << 20  # so that reading does not pause inside a long prompt
 
 
+def _send(transport: asyncio.Transport, data: bytes) -> None:
+    """One side can still talk just after the other has closed, and uvloop raises on a write then."""
+    if not transport.is_closing():
+        transport.write(data)
+
+
 class Connection(web.RequestHandler):
     """`http2_port` gives the port for a client that speaks HTTP/2 without TLS."""
 
@@ -37,7 +43,7 @@ class Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         was_new, self._is_new = self._is_new, False
         if self._far_end:
-            self._far_end.write(data)
+            _send(self._far_end, data)
         elif was_new and data.startswith(_HTTP2_PREFACE):
             self.pipe(self._http2_port(), data)
         else:
@@ -46,6 +52,7 @@ class Connection(web.RequestHandler):
     def pipe(self, port: int, first: bytes) -> asyncio.Task[None]:
         """Send `first` and all that follows to `port`. The task ends with the pipe."""
         assert self.transport
+        self.keep_alive(False)  # stops aiohttp's idle timer, which sees none of a pipe's traffic
         self.transport.pause_reading()
         self._piping = asyncio.create_task(self._pipe(self.transport, port, first))
         return self._piping
@@ -55,7 +62,7 @@ class Connection(web.RequestHandler):
             self._far_end, far_end = await self._loop.create_connection(
                 lambda: _FarEnd(client), LOOPBACK, port
             )
-            self._far_end.write(first)
+            _send(self._far_end, first)
             client.resume_reading()
             await far_end.closed.wait()
         except OSError as error:
@@ -94,7 +101,7 @@ class _FarEnd(asyncio.Protocol):
         self.closed = asyncio.Event()
 
     def data_received(self, data: bytes) -> None:
-        self._client.write(data)
+        _send(self._client, data)
 
     def pause_writing(self) -> None:
         self._client.pause_reading()
