@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import random
 import signal
 import socket
+import struct
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +24,11 @@ TEMPLATE = (
 QUEUE = 3
 SLOW, SECRET = 7, "aSecretWord"  # the seed of a reply that takes its time, and a word that no log may hold
 ROOT = Path(__file__).parents[2]
+HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+WEBSOCKET_OPENING = (
+    b"GET /v1/realtime HTTP/1.1\r\nhost: h\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+    b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
 
 
 def chat(text, model="smollm2", **fields):
@@ -131,12 +139,10 @@ def test_other_ways_to_speak_http(rig):
     pieces = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in (body[:9], body[9:], b""))
     assert raw_exchange(rig.port, chunked + pieces)[0].startswith(b"HTTP/1.1 200")
     assert b" 400 " in raw_exchange(rig.port, SECRET.encode() + b"\r\n\r\n")[0]
-    (settings,) = raw_exchange(rig.port, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0")
+    (settings,) = raw_exchange(rig.port, HTTP2_OPENING)
     assert settings[3] == 4  # the type of the frame with which an HTTP/2 server begins
     assert metric(rig.port, "graphtok_handovers_total", reason="http2") == 1
-    upgrade = b"GET /v1/realtime HTTP/1.1\r\nhost: h\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
-    key = b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-    assert raw_exchange(rig.port, upgrade + key)[0][:12] in (b"HTTP/1.1 101", b"HTTP/1.1 404")
+    assert raw_exchange(rig.port, WEBSOCKET_OPENING)[0][:12] in (b"HTTP/1.1 101", b"HTTP/1.1 404")
 
 
 @pytest.mark.parametrize("fields", [{"stream": True}, {}, {"stream": True, "logprobs": True}])
@@ -167,6 +173,36 @@ def test_the_verifier_moves_a_model_with_wrong_ids_to_the_reference(rig):
     assert metric(rig.port, "graphtok_mismatches_total", model="gpt2") == 1
     assert metric(rig.port, "graphtok_engine", model="gpt2", engine="reference") == 1
     assert metric(rig.port, "graphtok_mismatches_total", model="smollm2") == 0
+
+
+def test_clients_that_leave_at_any_moment_leave_nothing_behind(rig):
+    def post(path, body, more=b""):
+        data = json.dumps(body).encode()
+        head = b"POST %s HTTP/1.1\r\nhost: h\r\ncontent-type: application/json\r\n" % path.encode()
+        return head + more + b"content-length: %d\r\n\r\n" % len(data) + data
+
+    messages = [
+        HTTP2_OPENING,
+        WEBSOCKET_OPENING,
+        b"GET /metrics HTTP/1.1\r\nhost: h\r\n\r\n",
+        post(CHAT, chat("a")),
+        post(CHAT, chat("a", stream=True)),
+        post(CHAT, chat("a", stream=True), b"expect: 100-continue\r\n"),
+        post(CHAT, chat("a", stream=True, logprobs=True)),
+        post(CHAT, chat("a", "no-such-model")),
+        post(ANTHROPIC, chat("a", stream=True, max_tokens=50)),
+    ]
+    rng = random.Random(1)
+    for _ in range(300):
+        message = rng.choice(messages)
+        with socket.create_connection(("127.0.0.1", rig.port)) as connection:
+            reset = struct.pack("ii", rng.getrandbits(1), 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
+            connection.sendall(message if rng.random() < 0.8 else message[: rng.randrange(len(message))])
+            time.sleep(rng.random() ** 3 / 50)
+    rig.until(lambda: ask(rig.port, CHAT, chat("a")).status == 200)
+    rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == 0)
+    assert "Traceback" not in rig.process.log()
 
 
 def test_no_prompt_text_in_logs_or_metrics(rig):
