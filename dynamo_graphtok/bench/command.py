@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from ..errors import InputError
+from ..options import Options
 from ..tokenizer import Tokenizer
 from . import cases, contenders, report
 from .contenders import REFERENCE, REPAIR, Contender
@@ -91,6 +92,7 @@ def bench(args: argparse.Namespace) -> bool:
         (corpus, tokens) for corpus in corpora for tokens in args.tokens or cases.default_sizes(corpus)
     ]
     run = Run(
+        machine=report.machine(Options(args.device).ordinal),
         settings={key: getattr(args, key) for key in ("samples", "seconds", "conversations")},
         notes=[f"{corpus}: {DESCRIPTIONS[corpus]}" for corpus in corpora],
     )
@@ -111,5 +113,5 @@ def bench(args: argparse.Namespace) -> bool:
     if args.plot:
         from .plot import plot
 
-        plot(results, args.plot)
+        plot(run, args.plot)
     return not any(row.problem.startswith("wrong") and row.engine in contenders.OURS for row in results)

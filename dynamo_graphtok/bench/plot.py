@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter
 
 from .contenders import NAMES
-from .report import machine
-from .timing import Result
+from .report import Run
 
 _COLUMNS = 4
 _OURS_COLOURS = ("#2e7d00", "#76b900", "#76b900", "#00838f", "#00838f", "#ad1457")
@@ -18,7 +17,8 @@ _PEER_COLOURS = ("#616161", "#8d6e63", "#7e57c2", "#b39ddb", "#ef6c00", "#90caf9
 _COLOURS = dict(zip(NAMES, _OURS_COLOURS + _PEER_COLOURS, strict=True))
 
 
-def plot(results: list[Result], path: Path) -> None:
+def plot(run: Run, path: Path) -> None:
+    results, machine = run.results, run.machine
     corpus = results[0].corpus
     shown = [row for row in results if row.corpus == corpus and row.p50_ms]
     models = list(dict.fromkeys(row.model for row in results))
@@ -47,7 +47,7 @@ def plot(results: list[Result], path: Path) -> None:
         panel.set_ylabel("median ms per text")
     for panel in panels[len(models) :]:
         panel.set_visible(False)
-    hardware = ", ".join(filter(None, (machine()["gpu"], f"{machine()['cores']} CPU cores")))
+    hardware = ", ".join(filter(None, (machine["gpu"], f"{machine['cores']} CPU cores")))
     figure.suptitle(f"Time to encode new text ({corpus}); lower is better. {hardware}")
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=max(4, columns + 2), frameon=False

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import json
 import os
-import subprocess
 from pathlib import Path
 from typing import Any
 
-from ..machine import cpu_name, installed_versions
+from ..machine import cpu_name, installed_versions, read_gpu
 from .timing import Result
 
 FORMAT_VERSION = 1
@@ -28,24 +25,25 @@ class Loaded:
 
 @dataclasses.dataclass
 class Run:
+    machine: dict[str, Any]
     settings: dict[str, Any]
     notes: list[str]
     models: list[Loaded] = dataclasses.field(default_factory=list)
     results: list[Result] = dataclasses.field(default_factory=list)
 
 
-@functools.cache
-def machine() -> dict[str, Any]:
-    found: dict[str, Any] = {"cpu": cpu_name(), "cores": os.cpu_count(), "gpu": None}
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        found["gpu"] = subprocess.check_output(command, text=True, timeout=20).partition("\n")[0]
-    found["versions"] = installed_versions(_PACKAGES)
-    return found
+def machine(ordinal: int) -> dict[str, Any]:
+    gpu = read_gpu(ordinal)
+    return {
+        "cpu": cpu_name(),
+        "cores": os.cpu_count(),
+        "gpu": gpu.name if gpu else None,
+        "versions": installed_versions(_PACKAGES),
+    }
 
 
 def footer(run: Run) -> str:
-    found = machine()
+    found = run.machine
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
     hardware = f"{found['gpu'] or 'No GPU'}; {found['cores']} cores of {found['cpu']}; {versions}"
     loads = [
@@ -80,5 +78,5 @@ def table(rows: list[Result]) -> str:
 
 
 def write_json(path: Path, run: Run) -> None:
-    document = {"format": FORMAT_VERSION, "machine": machine(), **dataclasses.asdict(run)}
+    document = {"format": FORMAT_VERSION, **dataclasses.asdict(run)}
     path.write_text(json.dumps(document, indent=1) + "\n")

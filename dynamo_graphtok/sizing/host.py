@@ -5,9 +5,8 @@ import os
 
 import psutil
 
-from ..machine import cpu_name, installed_versions
+from ..machine import Gpu, cpu_name, installed_versions
 from .results import Record
-from .usage import Gpu
 
 _PACKAGES = ("dynamo-graphtok", "ai-dynamo", "locust", "tokenizers")
 

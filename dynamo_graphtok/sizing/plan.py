@@ -4,6 +4,7 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
+from ..machine import read_gpu
 from . import arrivals, host, results, workload
 from .commands import FRONTENDS
 from .errors import SizingError
@@ -11,7 +12,6 @@ from .figures import TRACELAB
 from .servers import Cores
 from .traffic import Traffic
 from .tuning import first_settings
-from .usage import read_gpu
 
 # More ids than stock Dynamo's default cache of 64 MiB holds, even with a process on every core.
 _LIVE_TOKENS_PER_CORE = 20_000_000

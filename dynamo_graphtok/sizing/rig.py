@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ..machine import Gpu
 from . import arrivals, samples
 from .generator import Generator, Watcher
 from .samples import Sample
-from .usage import Gpu, Meter
+from .usage import Meter
 
 _START_DELAY = 0.1  # for the schedule to reach every process
 

@@ -2,37 +2,18 @@
 
 import contextlib
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import psutil
 
+from ..machine import Gpu, read_gpu
+
 _PERIOD_SECONDS = 0.5
 _MIB = 1 << 20
-
-
-class Gpu(NamedTuple):
-    name: str
-    total_mib: float
-    used_mib: float
-    busy: float  # the share of time in which a kernel ran
-
-
-def read_gpu() -> Gpu | None:
-    """The first visible GPU, if nvidia-smi finds one."""
-    device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    fields = "--query-gpu=name,memory.total,memory.used,utilization.gpu"
-    command = ["nvidia-smi", f"--id={device}", fields, "--format=csv,noheader,nounits"]
-    try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
-        name, total, used, busy = output.strip().rsplit(",", 3)
-        return Gpu(name, float(total), float(used), float(busy) / 100)
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return None
 
 
 class Meter:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -147,6 +148,29 @@ def test_bench_times_every_engine_and_writes_json_and_a_plot(run, toy, tmp_path,
     assert long["graphtok-repair"]["ran_on"] == {"repair (cached)": 3}
     assert long["graphtok-gpu"]["ran_on"] == {"gpu": 3}
     assert 5400 < long["graphtok-gpu"]["tokens"] < 8400
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "named"),
+    [
+        (None, "auto", "0"),
+        (None, "cuda:1", "1"),
+        ("2,5", "auto", "2"),
+        ("2,5", "cuda:1", "5"),
+        ("", "cpu", None),
+    ],
+)
+def test_bench_names_the_gpu_that_it_was_given(run, toy, tmp_path, monkeypatch, visible, device, named):
+    monkeypatch.setitem(cli.Tokenizer.__init__.__kwdefaults__, "open_gpu", open_engine)
+    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\necho "${1#--id=}, 81559, 400, 0"\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    case = ["--corpus", "json", "--tokens", 100, "--samples", 2, "--engines", "graphtok-cpu"]
+    assert run("bench", "--model", toy, "--device", device, *case, "--json", tmp_path / "out.json")[0] == 0
+    assert json.loads((tmp_path / "out.json").read_text())["machine"]["gpu"] == named
 
 
 @pytest.mark.usefixtures("wrong_after_zebra")

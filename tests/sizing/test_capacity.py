@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from dynamo_graphtok.machine import read_gpu
 from dynamo_graphtok.paths import data_folder
 from dynamo_graphtok.sizing import usage
 from dynamo_graphtok.sizing.capacity import CapacityTest
@@ -114,7 +115,7 @@ def test_the_meter_counts_descendants_and_the_gpu(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     reading.write_text("NVIDIA H100 80GB HBM3, 81559, 400, 0\n")
-    idle = usage.read_gpu()
+    idle = read_gpu()
     reading.write_text("NVIDIA H100 80GB HBM3, 81559, 1400, 12\n")
 
     burn = "import time\nwhile time.process_time() < 1.2: pass\nprint(flush=True)\ninput()"
