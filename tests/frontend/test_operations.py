@@ -17,6 +17,7 @@ from dynamo_graphtok.local import Cluster, Frontend, Model, Script, free_ports
 from tests.families import expected, folder
 from tests.frontend.cases import says
 from tests.frontend.pair import ANTHROPIC, CHAT, ask, begin, metric
+from tests.frontend.raw import HTTP2_OPENING, WEBSOCKET_OPENING, post_head
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.content if m.role == 'user' else raise_exception(m.content) }}{% endfor %}"
@@ -24,11 +25,6 @@ TEMPLATE = (
 QUEUE = 3
 SLOW, SECRET = 7, "aSecretWord"  # the seed of a reply that takes its time, and a word that no log may hold
 ROOT = Path(__file__).parents[2]
-HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
-WEBSOCKET_OPENING = (
-    b"GET /v1/realtime HTTP/1.1\r\nhost: h\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
-    b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-)
 
 
 def chat(text, model="smollm2", **fields):
@@ -129,13 +125,12 @@ def raw_exchange(port, *steps):
 
 def test_other_ways_to_speak_http(rig):
     body = json.dumps(chat("a")).encode()
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: h\r\ncontent-type: application/json\r\n"
-    waiting = head + b"expect: 100-continue\r\ncontent-length: %d\r\n\r\n" % len(body)
+    waiting = post_head(CHAT, "expect: 100-continue", f"content-length: {len(body)}")
     assert [reply[:12] for reply in raw_exchange(rig.port, waiting, body)] == [
         b"HTTP/1.1 100",
         b"HTTP/1.1 200",
     ]
-    chunked = head + b"transfer-encoding: chunked\r\n\r\n"
+    chunked = post_head(CHAT, "transfer-encoding: chunked")
     pieces = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in (body[:9], body[9:], b""))
     assert raw_exchange(rig.port, chunked + pieces)[0].startswith(b"HTTP/1.1 200")
     assert b" 400 " in raw_exchange(rig.port, SECRET.encode() + b"\r\n\r\n")[0]
@@ -176,10 +171,9 @@ def test_the_verifier_moves_a_model_with_wrong_ids_to_the_reference(rig):
 
 
 def test_clients_that_leave_at_any_moment_leave_nothing_behind(rig):
-    def post(path, body, more=b""):
+    def post(path, body, *headers):
         data = json.dumps(body).encode()
-        head = b"POST %s HTTP/1.1\r\nhost: h\r\ncontent-type: application/json\r\n" % path.encode()
-        return head + more + b"content-length: %d\r\n\r\n" % len(data) + data
+        return post_head(path, *headers, f"content-length: {len(data)}") + data
 
     messages = [
         HTTP2_OPENING,
@@ -187,7 +181,7 @@ def test_clients_that_leave_at_any_moment_leave_nothing_behind(rig):
         b"GET /metrics HTTP/1.1\r\nhost: h\r\n\r\n",
         post(CHAT, chat("a")),
         post(CHAT, chat("a", stream=True)),
-        post(CHAT, chat("a", stream=True), b"expect: 100-continue\r\n"),
+        post(CHAT, chat("a", stream=True), "expect: 100-continue"),
         post(CHAT, chat("a", stream=True, logprobs=True)),
         post(CHAT, chat("a", "no-such-model")),
         post(ANTHROPIC, chat("a", stream=True, max_tokens=50)),

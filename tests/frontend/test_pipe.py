@@ -10,10 +10,9 @@ from aiohttp import web
 
 from dynamo_graphtok.frontend.connection import Connection, upgrade
 from dynamo_graphtok.frontend.relay import LOOPBACK
+from tests.frontend.raw import HTTP2_OPENING, WEBSOCKET_OPENING
 
-HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-WEBSOCKET = b"GET / HTTP/1.1\r\nhost: h\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
-openings = pytest.mark.parametrize("opening", [HTTP2, WEBSOCKET], ids=["http2", "websocket"])
+openings = pytest.mark.parametrize("opening", [HTTP2_OPENING, WEBSOCKET_OPENING], ids=["http2", "websocket"])
 
 
 @contextlib.asynccontextmanager
