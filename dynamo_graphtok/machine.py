@@ -11,27 +11,36 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Gpu(NamedTuple):
-    name: str
+class GpuUse(NamedTuple):
     total_mib: float
     used_mib: float
     busy: float  # the share of time in which a kernel ran
 
 
-def read_gpu(ordinal: int = 0) -> Gpu | None:
-    """One of the GPUs that this process may use, if nvidia-smi finds it."""
+def gpu_name(ordinal: int = 0) -> str | None:
+    """Of one of the GPUs that this process may use, if nvidia-smi finds it."""
+    return _query_gpu(ordinal, "name") or None
+
+
+def gpu_use() -> GpuUse | None:
+    """Of the first GPU. A card that is split with MIG has a name, but withholds these figures."""
+    try:
+        total, used, busy = map(float, _query_gpu(0, "memory.total,memory.used,utilization.gpu").split(","))
+    except ValueError:
+        return None
+    return GpuUse(total, used, busy / 100)
+
+
+def _query_gpu(ordinal: int, fields: str) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     device = str(ordinal) if visible is None else dict(enumerate(visible.split(","))).get(ordinal)
     if not device:
-        return None
-    fields = "--query-gpu=name,memory.total,memory.used,utilization.gpu"
-    command = ["nvidia-smi", f"--id={device}", fields, "--format=csv,noheader,nounits"]
+        return ""
+    command = ["nvidia-smi", f"--id={device}", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
-        name, total, used, busy = output.strip().rsplit(",", 3)
-        return Gpu(name, float(total), float(used), float(busy) / 100)
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return None
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def cpu_name() -> str:

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..machine import cpu_name, installed_versions, read_gpu
+from ..machine import cpu_name, gpu_name, installed_versions
 from .timing import Result
 
 FORMAT_VERSION = 1
@@ -33,11 +33,10 @@ class Run:
 
 
 def machine(ordinal: int) -> dict[str, Any]:
-    gpu = read_gpu(ordinal)
     return {
         "cpu": cpu_name(),
         "cores": os.cpu_count(),
-        "gpu": gpu.name if gpu else None,
+        "gpu": gpu_name(ordinal),
         "versions": installed_versions(_PACKAGES),
     }
 

@@ -5,19 +5,19 @@ import os
 
 import psutil
 
-from ..machine import Gpu, cpu_name, installed_versions
+from ..machine import cpu_name, installed_versions
 from .results import Record
 
 _PACKAGES = ("dynamo-graphtok", "ai-dynamo", "locust", "tokenizers")
 
 
-def environment(gpu: Gpu | None) -> Record:
+def environment(gpu: str | None) -> Record:
     return {
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
         "cpu": cpu_name(),
         "cores": len(usable_cpus()),
         "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
-        "gpu": gpu.name if gpu else None,
+        "gpu": gpu,
         "versions": installed_versions(_PACKAGES),
     }
 

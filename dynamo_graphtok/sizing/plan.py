@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
-from ..machine import read_gpu
+from ..machine import gpu_name, gpu_use
 from . import arrivals, host, results, workload
 from .commands import FRONTENDS
 from .errors import SizingError
@@ -47,7 +47,8 @@ class Plan:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
         self.pattern = arrivals.pattern(flags.arrivals, flags.trace_start)
-        self.idle_gpu = gpu = None if flags.url else read_gpu()
+        gpu = None if flags.url else gpu_name()
+        self.idle_gpu = gpu_use() if gpu else None
         self.environment = host.environment(gpu)
         self.lowest_rate = flags.min_requests / (_LONGEST_TRIAL * flags.duration)
         self.cores: Cores | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..machine import Gpu
+from ..machine import GpuUse
 from . import arrivals, samples
 from .generator import Generator, Watcher
 from .samples import Sample
@@ -26,7 +26,7 @@ class Rig:
     target: float
     timeout: float
     roles: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    idle_gpu: Gpu | None = None
+    idle_gpu: GpuUse | None = None
     lead_in: float = 0.0  # unmeasured load first, so that replies are streaming when measuring starts
     even_replies: bool = False
     check_server: Callable[[], None] = lambda: None

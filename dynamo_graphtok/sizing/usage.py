@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
-from ..machine import Gpu, read_gpu
+from ..machine import GpuUse, gpu_use
 
 _PERIOD_SECONDS = 0.5
 _MIB = 1 << 20
@@ -19,13 +19,13 @@ _MIB = 1 << 20
 class Meter:
     """`roles` names process ids. Their descendants count with them. `idle_gpu` turns GPU sampling on."""
 
-    def __init__(self, roles: Mapping[str, Sequence[int]], idle_gpu: Gpu | None = None) -> None:
+    def __init__(self, roles: Mapping[str, Sequence[int]], idle_gpu: GpuUse | None = None) -> None:
         self._roles, self._idle_gpu = roles, idle_gpu
         self._times: list[float] = []
         self._cpu: dict[str, list[float]] = {role: [] for role in roles}
         self._machine: list[float] = []
         self._memory = dict.fromkeys(roles, 0)
-        self._gpu: list[tuple[float, Gpu]] = []
+        self._gpu: list[tuple[float, GpuUse]] = []
         self._done = threading.Event()
         self._threads = [threading.Thread(target=self._repeat, args=[self._sample], daemon=True)]
         if idle_gpu:
@@ -66,7 +66,7 @@ class Meter:
             self._memory[role] = max(self._memory[role], memory)
 
     def _sample_gpu(self) -> None:
-        if gpu := read_gpu():
+        if gpu := gpu_use():
             self._gpu.append((time.monotonic(), gpu))
         self._done.wait(_PERIOD_SECONDS)
 

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -160,12 +159,11 @@ def test_bench_times_every_engine_and_writes_json_and_a_plot(run, toy, tmp_path,
         ("", "cpu", None),
     ],
 )
-def test_bench_names_the_gpu_that_it_was_given(run, toy, tmp_path, monkeypatch, visible, device, named):
+def test_bench_names_the_gpu_that_it_was_given(
+    run, toy, tmp_path, monkeypatch, nvidia_smi, visible, device, named
+):
     monkeypatch.setitem(cli.Tokenizer.__init__.__kwdefaults__, "open_gpu", open_engine)
-    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\necho "${1#--id=}, 81559, 400, 0"\n')
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    nvidia_smi("[N/A], [N/A], [N/A]")
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     case = ["--corpus", "json", "--tokens", 100, "--samples", 2, "--engines", "graphtok-cpu"]

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 import time
@@ -7,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from dynamo_graphtok.machine import read_gpu
+from dynamo_graphtok.machine import gpu_use
 from dynamo_graphtok.paths import data_folder
 from dynamo_graphtok.sizing import usage
 from dynamo_graphtok.sizing.capacity import CapacityTest
@@ -109,14 +108,25 @@ def test_frontends_take_turns_at_each_context_and_a_broken_one_drops_out(graphto
     assert turns == [("stock", first), ("graphtok-cpu", first), ("graphtok-cpu", [(3000, 10)])]
 
 
-def test_the_meter_counts_descendants_and_the_gpu(tmp_path, monkeypatch):
-    reading = tmp_path / "reading"
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncat '{reading}'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    reading.write_text("NVIDIA H100 80GB HBM3, 81559, 400, 0\n")
-    idle = read_gpu()
-    reading.write_text("NVIDIA H100 80GB HBM3, 81559, 1400, 12\n")
+@pytest.mark.parametrize(
+    "figures", ["81559, 400, [N/A]", "[Insufficient Permissions], [Insufficient Permissions], [N/A]"]
+)
+def test_a_gpu_that_withholds_its_use_is_still_tested(graphtok, nvidia_smi, tmp_path, monkeypatch, figures):
+    nvidia_smi(figures)
+    measured = {}
+
+    def measure(test, frontend, _):
+        measured[frontend] = (test._plan.environment["gpu"], test._plan.idle_gpu)
+
+    monkeypatch.setattr(CapacityTest, "_measure", measure)
+    assert graphtok("capacity", "--tokenizer", folder("smollm2"), *QUICK, "--out", tmp_path) == 0
+    assert measured["graphtok-gpu"] == ("0", None)
+
+
+def test_the_meter_counts_descendants_and_the_gpu(nvidia_smi):
+    nvidia_smi("81559, 400, 0")
+    idle = gpu_use()
+    nvidia_smi("81559, 1400, 12")
 
     burn = "import time\nwhile time.process_time() < 1.2: pass\nprint(flush=True)\ninput()"
     parent = f"import subprocess, sys; input(); subprocess.run([sys.executable, '-c', {burn!r}])"
