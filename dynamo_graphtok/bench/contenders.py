@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import hashlib
 import importlib.util
+import json
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -109,8 +110,17 @@ def _fastokens(name: str, model: Model, source: bytes) -> Contender:
     )
 
 
-def _toktier_engine(store: Any, family: str) -> Callable[[str], Ids]:
-    """Its graph, called for an array and with no search for added tokens: many times as fast as `encode`."""
+def toktier_kind(source: bytes, one_at_a_time: list[int]) -> str:
+    """Its graph, or the same kernels without one. `one_at_a_time` has the merges that it makes singly.
+
+    It captures a graph on a bucket full of "a". Merging those singly is quadratic, and on one GPU thread.
+    """
+    merges = json.loads(source)["model"]["merges"]
+    return "fused" if any(merges[rank] in ("a a", ["a", "a"]) for rank in one_at_a_time) else "graph"
+
+
+def _toktier_engine(store: Any, family: str, source: bytes) -> Callable[[str], Ids]:
+    """Called for an array and with no search for added tokens: many times as fast as `encode`."""
     from toktier.config import Config
     from toktier.engine.gpu import GpuEngine
     from toktier.kernels.bpe_tables import BpeTableStore
@@ -118,7 +128,8 @@ def _toktier_engine(store: Any, family: str) -> Callable[[str], Ids]:
     engine = GpuEngine.from_store(store, [family], delivery="prebuilt")
     # By default a family may take its tables from the file of another, which is not at hand.
     engine = replace(engine, bpe_tables=BpeTableStore(engine.artifacts, Config.resolve().cache_dir))
-    return engine.encoder(family, kind="graph").encode_np
+    kind = toktier_kind(source, engine.bpe_tables.unsafe_ranks(family))
+    return engine.encoder(family, kind=kind).encode_np
 
 
 def _toktier(name: str, model: Model, source: bytes) -> Contender:
@@ -137,7 +148,7 @@ def _toktier(name: str, model: Model, source: bytes) -> Contender:
         manifest = ArtifactManifest({entry.family: replace(entry, files=files, local_dir=folder)})
         store = ArtifactStore(manifest, source=LocalDirectorySource())
         if name == "toktier-gpu":
-            return Contender(name, _toktier_engine(store, entry.family), True)
+            return Contender(name, _toktier_engine(store, entry.family, source), True)
         store.ensure(entry.family)
         tokenizer = toktier.load(entry.family, manifest=manifest, device="cpu")
     return Contender(

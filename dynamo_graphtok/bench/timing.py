@@ -11,6 +11,10 @@ import numpy as np
 
 from ..text import Ids, first_difference
 from .contenders import Contender, first_line
+from .corpora import WORST_CASES
+
+_PATIENCE_SECONDS = 2
+_PREFIX_DIVISORS = (1024, 256, 64, 16, 4)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,15 @@ def _routes(contender: Contender) -> Counter[tuple[str, str]]:
     return Counter(contender.tokenizer.stats().encodes if contender.tokenizer else {})
 
 
+def _too_slow(contender: Contender, data: bytes) -> str:
+    """A call cannot be stopped, and a quadratic one on ASCII `data` may take hours. So prefixes go first."""
+    for divisor in _PREFIX_DIVISORS:
+        prefix = data[: len(data) // divisor]
+        if prefix and (seconds := call(contender, prefix).seconds) > _PATIENCE_SECONDS:
+            return f"too slow: the first {len(prefix):,} bytes took {seconds:.1f} s"
+    return ""
+
+
 def measure(
     contender: Contender, case: Case, expected: Ids, budget: float, first: Call | None = None
 ) -> Result:
@@ -68,6 +81,10 @@ def measure(
     times = [(first.seconds, first.cpu_seconds)] if first else []
     spent = first.seconds if first else 0.0
     try:
+        if case.corpus in WORST_CASES and not (first or contender.is_ours):
+            result.problem = _too_slow(contender, case.texts[0])
+            if result.problem:
+                return result
         checked = first or call(contender, case.texts[0])
         if (place := first_difference(contender.ids(checked.output), expected)) is not None:
             result.problem = f"wrong ids from token {place}"
