@@ -1,4 +1,4 @@
-// Brings the text from pinned host memory, and does all that can overlap with the transfer.
+// Brings the text in, and does all that can overlap with reading it from pinned host memory.
 //
 // Reads   input
 // Writes  raw (END_BYTE after the text), state.failure for invalid UTF-8, state.needs_nfc.

@@ -11,6 +11,9 @@ from .plan import Launch, Program
 
 
 class Stream(Protocol):
+    def send(self, data: bytes | memoryview, address: int) -> None:
+        """Copies to the device ahead of later launches. It may block; keep `data` until they end."""
+
     def graph(self, launches: list[Launch], argument: bytes) -> Callable[[], None]:
         """Instantiates a chain of kernels, and returns what replays it without waiting."""
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
@@ -117,6 +118,12 @@ class CudaStream:
         self._stream = device.own(
             cu.cuStreamDestroy, cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         )
+
+    def send(self, data: bytes | memoryview, address: int) -> None:
+        """The driver overlaps its own copy into pinned memory with the transfer."""
+        source = np.frombuffer(data, np.uint8).ctypes.data
+        with self._device.current():
+            _call(cu.cuMemcpyHtoDAsync, address, source, len(data), self._stream)
 
     def _launch(self, launch: Launch, argument: bytes, overlap: bool) -> None:
         config = cu.CUlaunchConfig()

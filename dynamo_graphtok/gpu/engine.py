@@ -57,7 +57,7 @@ class GpuEngine:
             Slot(device, plan, tables, buckets, self._free[buckets[-1]].spares) for buckets in layout
         ]
         for slot in self._slots:
-            self._start(slot, b"warm up", Mode.FRUGAL)
+            self._start(slot, b"warm up", Mode.NONBLOCKING)
             self._finish(slot, slot.wait)
 
     @classmethod
@@ -141,7 +141,7 @@ class GpuEngine:
         slot = self._take_free(len(data), len(prefix) + len(suffix))
         if slot is None:
             return await asyncio.to_thread(self.encode, data, prefix, suffix)
-        if self._start(slot, data, Mode.FRUGAL, len(prefix)):
+        if self._start(slot, data, Mode.NONBLOCKING, len(prefix)):
             return self._finish(slot, slot.ids, prefix, suffix)
         waiting = self._finishers.submit(self._finish, slot, slot.ids, prefix, suffix)
         return await asyncio.shield(asyncio.wrap_future(waiting))

@@ -66,6 +66,7 @@ class Plan:
         self.constants = graph["constants"] | tables.constants(spec, self._added)
         self.constants |= {f"STATUS_{status.name}": status for status in Status}
         self.min_bytes: int = graph["limits"]["min_bytes"]
+        self.send_above: int = graph["limits"]["send_above_bytes"]
         self.timeout: float = graph["limits"]["timeout_seconds"]
         self._stages = [stage for stage in graph["stages"] if self._applies(stage)]
         self._pointers = (
@@ -104,11 +105,12 @@ class Plan:
     def scratch(self, capacity: int) -> dict[str, int]:
         """Bytes of each buffer. They reach past the capacity by the last tile and what it looks ahead to."""
         padded = capacity + 2 * self.constants["TILE"]
-        return {
+        sizes = {
             name: buffer["bytes"] * (padded // buffer["per"] if "per" in buffer else 1)
             for name, buffer in self._graph["scratch"].items()
             if self._applies(buffer)
         }
+        return sizes | ({"sent": capacity} if capacity > self.send_above else {})
 
     def launches(self, bucket: int, multiprocessors: int) -> list[Launch]:
         def blocks(stage: dict[str, Any]) -> int:

@@ -6,16 +6,16 @@ import bisect
 import enum
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Declined, DeviceError, InputError
-from . import copier
 from .device import Device
 from .pinned import Loan, Pinned
-from .plan import Plan, Status
+from .plan import Launch, Plan, Status
 
 SPECIAL_IDS = 1024  # room beside a full bucket's ids for those that go before and after them
 _REQUEST = struct.Struct("IIQ")  # `Request` in kernels/common.cuh
@@ -26,9 +26,15 @@ _LEND_FROM = 8192  # ids; fewer are as quickly copied
 
 
 class Mode(enum.Enum):
-    FASTEST = enum.auto()  # other threads help to copy a large text
-    FRUGAL = enum.auto()  # they do not: a server wants the least CPU time
+    FASTEST = enum.auto()  # the driver sends a large text, and may wait for the device meanwhile
+    NONBLOCKING = enum.auto()  # every text goes through pinned memory: an event loop must not wait
     UNFUSED = enum.auto()  # the same as FASTEST, but kernel by kernel
+
+
+class _Graph(NamedTuple):
+    chain: list[Launch]
+    argument: bytes
+    replay: Callable[[], None]
 
 
 class Slot:
@@ -37,7 +43,7 @@ class Slot:
     ) -> None:
         """It adds an output block to `spares`, which all slots of its capacity share."""
         self.capacity = capacity = buckets[-1]
-        self._buckets, self._timeout = buckets, plan.timeout
+        self._buckets, self._timeout, self._send_above = buckets, plan.timeout, plan.send_above
         mailbox, self._input = Pinned(device, 4096), Pinned(device, capacity)
         self._mailbox = mailbox.bytes.cast("Q")
         self._output, spare = (Pinned(device, 4 * (capacity + SPECIAL_IDS)) for _ in range(2))
@@ -47,25 +53,34 @@ class Slot:
         sizes = plan.scratch(capacity)
         state = device.upload(np.zeros(sizes.pop("state"), np.uint8))
         addresses = {name: device.allocate(size) for name, size in sizes.items()}
-        addresses |= tables | {"state": state, "mailbox": mailbox.address, "input": self._input.address}
-        self._argument = plan.argument(addresses, capacity)
+        addresses |= tables | {"state": state, "mailbox": mailbox.address}
         self._stream = device.stream()
-        chains = [plan.launches(bucket, device.multiprocessors) for bucket in buckets]
-        self._graphs = [(chain, self._stream.graph(chain, self._argument)) for chain in chains]
+
+        def graphs(text_address: int) -> list[_Graph]:
+            argument = plan.argument(addresses | {"input": text_address}, capacity)
+            chains = [plan.launches(bucket, device.multiprocessors) for bucket in buckets]
+            return [_Graph(chain, argument, self._stream.graph(chain, argument)) for chain in chains]
+
+        self._from_pinned = graphs(self._input.address)
+        if "sent" in addresses:
+            self._sent = addresses["sent"]
+            self._from_sent = graphs(self._sent)
 
     def start(self, data: bytes | memoryview, skip: int, into: tuple[int, int] | None, mode: Mode) -> None:
         """Launches an encode whose ids go `skip` ids into the slot's output, or `into` (address, room)."""
         size = len(data)
-        if mode is Mode.FRUGAL:
-            self._input.bytes[:size] = data
+        if size > self._send_above and mode is not Mode.NONBLOCKING:
+            self._stream.send(data, self._sent)
+            graphs = self._from_sent
         else:
-            copier.copy(data, self._input)
+            self._input.bytes[:size] = data
+            graphs = self._from_pinned
         address, room = into or (self._output.address + 4 * skip, self.capacity)
-        chain, replay = self._graphs[bisect.bisect_left(self._buckets, size)]
+        chain, argument, replay = graphs[bisect.bisect_left(self._buckets, size)]
         _REQUEST.pack_into(self._mailbox, 0, size, room, address)
         self._mailbox[_REPLY] = 0
         if mode is Mode.UNFUSED:
-            self._stream.launch_each(chain, self._argument)
+            self._stream.launch_each(chain, argument)
         else:
             replay()
 

@@ -51,6 +51,9 @@ class EmulatedStream:
         for launch in launches:
             library.run_grid(library[launch.kernel], argument, launch.blocks, next(self.device.seeds))
 
+    def send(self, data, address):
+        self.worker.submit(ctypes.memmove, address, bytes(data), len(data))
+
     def launch_each(self, launches, argument):
         self.worker.submit(self.run, launches, argument)
 
@@ -107,10 +110,10 @@ class EmulatedDevice:
         self.memory.clear()
 
 
-def graph(pools=None, timeout=300.0):
+def graph(pools=None, **limits):
     """The declared graph, patient enough for a CPU; `pools` replaces its slots and buckets."""
     changed = copy.deepcopy(declaration())
-    changed["limits"]["timeout_seconds"] = timeout
+    changed["limits"] |= {"timeout_seconds": 300.0} | limits
     changed["pools"] = pools or changed["pools"]
     return changed
 

@@ -36,15 +36,15 @@ def new_device():
 class Subject:
     """A reference, and an engine for the same tokenizer."""
 
-    def __init__(self, reference, pools=None):
+    def __init__(self, reference, pools=None, **limits):
         self.reference = reference
         self.spec, _ = reference.describe()
         self.added = [token.text.decode() for token in self.spec.added]
-        self.plan = Plan(self.spec, emulator.graph(pools))
+        self.plan = Plan(self.spec, emulator.graph(pools, **limits))
 
     @classmethod
-    def of_file(cls, file, pools=None):
-        return cls(HuggingFaceReference(json.dumps(file).encode(), "toy"), pools)
+    def of_file(cls, file, pools=None, **limits):
+        return cls(HuggingFaceReference(json.dumps(file).encode(), "toy"), pools, **limits)
 
     @functools.cached_property
     def engine(self):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from dynamo_graphtok.errors import Declined, DeviceError
-from dynamo_graphtok.gpu import copier
 from dynamo_graphtok.gpu.plan import Plan
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests import emulator
@@ -18,11 +17,12 @@ from tests.gpu.parts import Subject, needs_gpu, new_device, subject_of
 from tests.library.parts import prose, toy_file
 
 POOLS = [{"slots": 2, "buckets": [4096, 8192]}, {"slots": 1, "buckets": [16384]}]
+SEND_ABOVE = 6000
 
 
 @pytest.fixture(scope="module")
 def subject():
-    return Subject.of_file(toy_file(normalizer={"type": "NFC"}), POOLS)
+    return Subject.of_file(toy_file(normalizer={"type": "NFC"}), POOLS, send_above_bytes=SEND_ABOVE)
 
 
 class Gated(emulator.EmulatedDevice):
@@ -30,12 +30,12 @@ class Gated(emulator.EmulatedDevice):
 
     def __init__(self):
         super().__init__()
-        self.gate, self.error, self.launched_on = threading.Event(), None, []
+        self.gate, self.error, self.launched_on, self.sent = threading.Event(), None, [], []
         self.gate.set()
 
     def stream(self):
         stream = super().stream()
-        run = stream.run
+        run, send = stream.run, stream.send
 
         def gated(*arguments):
             self.launched_on.append(stream)
@@ -46,7 +46,12 @@ class Gated(emulator.EmulatedDevice):
             if self.error:
                 raise DeviceError(self.error)
 
-        stream.run, stream.check = gated, check
+        def checked_send(data, address):
+            check()
+            self.sent.append(len(data))
+            send(data, address)
+
+        stream.run, stream.check, stream.send = gated, check, checked_send
         return stream
 
 
@@ -88,10 +93,31 @@ def test_requests_in_turn_keep_to_one_slot(subject, gated):
     assert len(set(gated.launched_on[-3:])) == 1
 
 
-@pytest.mark.parametrize("size", [1999, 2000, 3001, 16384])
-def test_a_copy_shared_with_other_threads(subject, monkeypatch, size):
-    monkeypatch.setattr(copier, "_PART_BYTES", 1000)
-    subject.check(prose(size, size).encode()[:size].decode(errors="ignore"))
+@pytest.mark.parametrize("size", [16384, 8193, 8192, SEND_ABOVE + 1, SEND_ABOVE])
+def test_a_slot_takes_sent_and_pinned_text_in_turn(subject, size):
+    engine = subject.engine
+    ways = [engine.encode, lambda data: asyncio.run(engine.encode_async(data)), engine.encode_unfused]
+    for seed, encode in enumerate(2 * ways):
+        text = prose(seed, size).encode()[:size].decode(errors="ignore")
+        data = memoryview(b"x" + text.encode().ljust(size))[1:]
+        np.testing.assert_array_equal(encode(data), subject.reference.encode(str(data, "utf-8")))
+
+
+def test_only_a_large_text_is_sent_and_never_from_the_event_loop(subject, gated):
+    engine = subject.new_engine(gated)
+    for size in (SEND_ABOVE, SEND_ABOVE + 1, 16384):
+        engine.encode(b"1," * (size // 2) + b"1" * (size % 2))
+    asyncio.run(engine.encode_async(b"1," * 5000))
+    assert gated.sent == [SEND_ABOVE + 1, 16384]
+
+
+def test_a_failed_send_fails_the_engine_and_frees_the_slot(subject, gated):
+    engine = subject.new_engine(gated)
+    gated.error = "ECC error"
+    for text in (b"1," * 5000, b"1," * 5000, b"ab"):
+        with pytest.raises(DeviceError, match="ECC error"):
+            engine.encode(text)
+    engine.close()  # waits for every slot
 
 
 def test_special_ids_memoryviews_and_single_launches(subject):
