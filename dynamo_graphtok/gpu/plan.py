@@ -103,7 +103,10 @@ class Plan:
         )
 
     def scratch(self, capacity: int) -> dict[str, int]:
-        """Bytes of each buffer. They reach past the capacity by the last tile and what it looks ahead to."""
+        """Bytes of each buffer, and of `sent` if the slot takes texts that the driver sends.
+
+        The declared ones reach past the capacity by the last tile and what it looks ahead to.
+        """
         padded = capacity + 2 * self.constants["TILE"]
         sizes = {
             name: buffer["bytes"] * (padded // buffer["per"] if "per" in buffer else 1)

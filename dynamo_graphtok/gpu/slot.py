@@ -55,10 +55,10 @@ class Slot:
         addresses = {name: device.allocate(size) for name, size in sizes.items()}
         addresses |= tables | {"state": state, "mailbox": mailbox.address}
         self._stream = device.stream()
+        chains = [plan.launches(bucket, device.multiprocessors) for bucket in buckets]
 
         def graphs(text_address: int) -> list[_Graph]:
             argument = plan.argument(addresses | {"input": text_address}, capacity)
-            chains = [plan.launches(bucket, device.multiprocessors) for bucket in buckets]
             return [_Graph(chain, argument, self._stream.graph(chain, argument)) for chain in chains]
 
         self._from_pinned = graphs(self._input.address)
