@@ -12,7 +12,9 @@ from dynamo_graphtok.chat.replies import Run
 
 from ..apis.base import Reply, ReplyWriter
 from ..compat.failures import refusal_for
-from .pacing import ChunkCoalescer
+from .coalescer import ChunkCoalescer
+from .gate import Gate
+from .pacing import ChunkSize
 from .preprocessor import Preprocessor
 from .relay import open_stream
 from .request_metrics import RequestRecord
@@ -33,9 +35,12 @@ class Delivery:
         writer: ReplyWriter,
         record: RequestRecord,
         headers: dict[str, str],
+        chunk_size: ChunkSize,
+        gate: Gate,
     ) -> None:
         self._router, self._pace, self._switches = model.router, model.pace, model.switches
         self._routed, self._context = routed, context
+        self._chunk_size, self._gate = chunk_size, gate
         self._reply, self._writer, self._record, self._headers = reply, writer, record, headers
         self._worker_finished = False
 
@@ -62,7 +67,7 @@ class Delivery:
             raise refusal_for(error) from None
 
     async def _read(self, chunks: AsyncIterator[Any], flush: Callable[[], Awaitable[None]] | None) -> None:
-        coalescer = ChunkCoalescer(self._reply, self._record, self._pace, flush)
+        coalescer = ChunkCoalescer(self._reply, self._record, self._pace, self._chunk_size, self._gate, flush)
         await coalescer.read(chunks, self._switches.stream_timeout_seconds)
         self._worker_finished = coalescer.ended
 

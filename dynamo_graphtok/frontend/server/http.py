@@ -26,6 +26,7 @@ from ..options import FrontendOptions
 from . import counting
 from .admission import Place, Queue
 from .connection import Connection, Http2Clients, upgrade
+from .gate import Gate
 from .handover import StockFrontend, model_of
 from .history import History
 from .metrics import Metrics
@@ -80,7 +81,7 @@ class Server:
         self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, on_fatal)
         handovers = StockFrontend(peers.stock, self.models.listing)
         self._path = RequestPath(
-            queue, history, self.models, handovers, self._metrics, switches, options.merge_ms / 1000
+            queue, Gate(), history, self.models, handovers, self._metrics, switches, options.merge_ms / 1000
         )
         self._routes = _routes(self._path)
         self._health_path, self._metrics_path = route("HEALTH", "/health"), route("METRICS", "/metrics")

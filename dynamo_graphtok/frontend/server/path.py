@@ -13,9 +13,10 @@ from ..apis.base import UNREADABLE, Api, Reply
 from ..apis.for_stock import for_stock
 from ..compat import headers as dynamo_headers
 from ..compat.switches import Switches
-from ..compat.worker_request import check_budget
+from ..compat.worker_request import ask_for_interval, check_budget
 from .admission import Place, Queue
 from .delivery import Delivery
+from .gate import Gate
 from .handover import StockFrontend, model_of, with_ids, with_last_turn
 from .history import History
 from .metrics import Metrics
@@ -60,6 +61,7 @@ def _left_out_header(types: tuple[str, ...]) -> dict[str, str]:
 @dataclass(frozen=True)
 class RequestPath:
     queue: Queue
+    gate: Gate
     history: History
     models: ModelRegistry
     stock: StockFrontend
@@ -91,6 +93,8 @@ class RequestPath:
     ) -> Delivery | Transfer:
         """Make the worker's request. The body is let go on return, unless stock needs it."""
         record.start = time.perf_counter()
+        await self.gate.enter()
+        queued_seconds = time.perf_counter() - record.start
         try:
             turn = self.turn(api, body, request)
             model, context = await self.models.choose(turn.request.model, request.headers, endings)
@@ -116,9 +120,12 @@ class RequestPath:
         tokens = prompt.encoded.tokens
         record.begin(tokens)
         check_budget(tokens, routed["stop_conditions"]["max_tokens"], model.card)
+        chunk_size = model.pace.chunk_size(queued_seconds)
+        if (interval := chunk_size.tokens or 1) > 1:
+            ask_for_interval(routed, interval)
         reply = Reply(context.id(), tokens, reader)
         writer = turn.request.writer(settings, turn.toolset, reply, self.switches)
-        return Delivery(model, routed, context, reply, writer, record, headers)
+        return Delivery(model, routed, context, reply, writer, record, headers, chunk_size, self.gate)
 
     def transfer(self, error: Exception, body: bytes) -> Transfer:
         """Prepare to hand over a request whose prompt was not made here."""

@@ -18,7 +18,7 @@ from ..compat.guidance import Constraints, add_guidance, constrained_arguments
 from ..compat.headers import routing_hints
 from ..compat.switches import Switches
 from ..compat.thinking import template_arguments
-from ..compat.worker_request import ask_for_interval, unserved, worker_request
+from ..compat.worker_request import unserved, worker_request
 from .metrics import Metrics
 from .pacing import Pace
 from .turn import RenderOptions, TokenizedPrompt, Turn
@@ -94,8 +94,6 @@ class Preprocessor:
         if turn.messages.has_media:
             request["multi_modal_data"], extra = turn.image_fields(prompt)
             request["extra_args"] = extra | (request["extra_args"] or {})
-        if (interval := self.pace.interval or 1) > 1:
-            ask_for_interval(request, interval)
         request["token_ids"] = prompt.ids
         given = request["stop_conditions"] | request["sampling_options"]
         reader = self.reply_format.start(

@@ -90,6 +90,17 @@ def test_a_full_queue_answers_at_once_and_health_checks_pass(rig):
     assert metric(rig.port, "graphtok_refusals_total", status="429") == 2
 
 
+def test_replies_under_way_keep_no_new_request_waiting(rig):
+    with contextlib.ExitStack() as stack:
+        for _ in range(30):
+            slow = stack.enter_context(
+                contextlib.closing(begin(rig.port, CHAT, chat("a", seed=SLOW, stream=True)))
+            )
+            assert slow.getresponse().status == 200
+        assert ask(rig.port, CHAT, chat("one more")).status == 200
+    rig.until(lambda: metric(rig.port, "dynamo_frontend_inflight_requests") == 0)
+
+
 def test_the_queue_is_bounded_by_the_bytes_that_wait(rig):
     rig.gate.touch()
     with contextlib.closing(begin(rig.port, CHAT, chat("HOLD " * 350_000))) as held:

@@ -1,143 +1,49 @@
-"""When a worker's chunks are passed on, and how many tokens it is asked to put in one."""
-
-import asyncio
-import functools
-from types import SimpleNamespace
+"""How many tokens a worker is asked to put in a chunk."""
 
 import pytest
 
-from dynamo_graphtok.chat.outcomes import Refusal
-from dynamo_graphtok.chat.replies import ReplyFormat, StopConditions
-from dynamo_graphtok.frontend.apis.base import Reply
-from dynamo_graphtok.frontend.server.pacing import ChunkCoalescer, Pace
-from dynamo_graphtok.frontend.server.request_metrics import RequestMetrics, RequestRecord
-from dynamo_graphtok.tokenizer.model import TokenizerModel
-from tests.support.families import expected, folder
-
-NEVER = 1000
+from dynamo_graphtok.frontend.server.pacing import Pace
 
 
-@functools.cache
-def plain_text():
-    return ReplyFormat(TokenizerModel.load(folder("smollm2")).decoder)
-
-
-class Stream:
-    """Stands for the routed engine's stream, and keeps what is written of it."""
-
-    def __init__(self, merge_seconds, interval=None, timeout=0, stop=None):
-        self.queue, self.written = asyncio.Queue(), []
-        self.reply = Reply("id", 5, plain_text().start(stops=StopConditions(stop=stop)))
-        record, pace = RequestRecord(RequestMetrics("p"), "chat"), Pace(merge_seconds)
-        record.begin(5)
-        pace.interval = interval
-        self.reading = asyncio.create_task(
-            ChunkCoalescer(self.reply, record, pace, self.flush).read(self, timeout)
-        )
-
-    async def flush(self):
-        self.written += [text for _, text in self.reply.reader.take()]
-
-    async def send(self, text="", ids=None, **fields):
-        self.queue.put_nowait({"token_ids": ids or expected("smollm2", text), **fields})
-        for _ in range(4):
-            await asyncio.sleep(0)
-
-    def __aiter__(self):
-        return self
-
-    async def __anext__(self):
-        chunk = await self.queue.get()
-        return SimpleNamespace(data=lambda: chunk)
-
-
-def on_a_loop(test):
-    return functools.wraps(test)(lambda: asyncio.run(asyncio.wait_for(test(), 60)))
-
-
-@on_a_loop
-async def test_the_first_text_and_the_end_never_wait_and_the_rest_is_merged():
-    stream, face = Stream(NEVER), expected("smollm2", "🧑")
-    await stream.send(ids=face[:1])
-    await stream.send(ids=face[1:])
-    for word in (" one", " two"):
-        await stream.send(word)
-    assert stream.written == ["🧑"]
-    await stream.send(" three", finish_reason="length")  # and this worker then lingers
-    await stream.reading
-    await stream.flush()
-    assert (stream.written, stream.reply.finish_reason) == (["🧑", " one two three"], "length")
-
-
-@on_a_loop
-async def test_text_that_the_worker_has_held_is_not_held_again():
-    stream = Stream(NEVER, interval=2)
-    for text in ("a", " one two", " three", " four"):
-        await stream.send(text)
-    assert stream.written == ["a", " one two", " three four"]
-
-
-@on_a_loop
-async def test_merged_tokens_leave_when_the_worker_stalls():
-    stream = Stream(0.01)
-    for count, word in enumerate((" one", " two", " three"), 1):
-        await stream.send(word)
-        while len(stream.written) < count:
-            await asyncio.sleep(0.005)
-    assert stream.written == [" one", " two", " three"]
-
-
-@on_a_loop
-async def test_a_stop_string_among_merged_tokens_ends_the_reply_though_the_worker_stalls():
-    stream = Stream(0.01, stop=["two"])
-    for word in ("a", " one two"):
-        await stream.send(word)
-    await stream.reading
-    await stream.flush()
-    assert ("".join(stream.written), stream.reply.finish_reason) == ("a one ", "stop")
-
-
-@on_a_loop
-async def test_text_from_the_engine_is_passed_on():
-    stream = Stream(NEVER)
-    stream.queue.put_nowait({"token_ids": [], "text": "already decoded"})
-    await stream.send()
-    assert stream.written == ["already decoded"]
-
-
-@on_a_loop
-async def test_a_silent_worker_times_out():
-    with pytest.raises(Refusal, match="504"):
-        await Stream(NEVER, timeout=0.01).reading
+def measured(seconds_per_token, merge_seconds=0.1):
+    pace = Pace(merge_seconds)
+    pace.observe(200, 200, 200 * seconds_per_token, 0)
+    return pace
 
 
 @pytest.mark.parametrize(("seconds", "interval"), [(0.00499, 20), (0.0249, 4), (0.3, 1), (0, 64)])
 def test_the_interval_fits_in_the_merge_time(seconds, interval):
-    pace = Pace(0.1)
-    pace.observe(200, 200, 200 * seconds, 0)
-    assert pace.interval == interval
+    assert measured(seconds).chunk_size() == (0.1, interval)
+
+
+@pytest.mark.parametrize(("queued", "size"), [(0.09, (0.1, 4)), (0.25, (0.25, 10)), (9, (0.4, 16))])
+def test_a_long_wait_in_the_queue_makes_chunks_larger(queued, size):
+    assert measured(0.0249).chunk_size(queued) == size
+
+
+def test_no_wait_overrides_a_merge_time_of_zero():
+    assert measured(0.005, 0).chunk_size(9) == (0, 1)
 
 
 def test_the_interval_follows_a_slowdown_at_once_and_allows_for_an_uneven_pace():
     pace = Pace(0.1)
     for number in range(50):
         pace.observe(100, 10, 0.4 + number % 2 * 0.2, 0)
-    assert 10 < pace.interval <= 100 / 6
+    assert 10 < pace.chunk_size().tokens <= 100 / 6
     pace.observe(100, 10, 2.5, 0)
-    assert pace.interval <= 4
+    assert pace.chunk_size().tokens <= 4
 
 
 def test_a_frontend_that_falls_behind_does_not_ask_for_smaller_chunks():
-    pace = Pace(0.1)
-    pace.observe(200, 10, 0.99, 0.001)
+    pace = measured(0.00495)
     for _ in range(50):
-        pace.observe(200, 10, 8, 0.3)
-    assert pace.interval == 20
+        pace.observe(200, 10, 8, 0.8)
+    assert pace.chunk_size().tokens == 20
 
 
 def test_a_frontend_that_starts_behind_catches_up():
     pace = Pace(0.1)
     for _ in range(3):  # each chunk takes it 80 ms to read, and the worker takes 5 for a token
-        chunks = 200 // (pace.interval or 1)
-        pace.observe(200, chunks, max(chunks * 0.08, 0.99), 0.04 if chunks > 12 else 0.001)
-    assert 15 <= pace.interval <= 20
+        chunks = 200 // (pace.chunk_size().tokens or 1)
+        pace.observe(200, chunks, max(chunks * 0.08, 0.99), 0.08 if chunks > 12 else 0.002)
+    assert 15 <= pace.chunk_size().tokens <= 20
