@@ -6,6 +6,7 @@ are each valid JSON, with commas between them, can only be the list's own elemen
 """
 
 import re
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import msgspec
@@ -71,12 +72,9 @@ def _search(api: Api, source: memoryview, position: int) -> tuple[list[int], lis
     starts = starts[text[starts + 1] == _QUOTE]
     ends = starts - 1 - (text[starts - 1] == _SPACE)
     follows_object = (text[ends] == _COMMA) & (text[ends - 1] == _CLOSE)
-    found, before, opens = [position], [], api.element_opening.match
-    for start, end in zip(starts[follows_object].tolist(), ends[follows_object].tolist(), strict=True):
-        if opens(source, start):
-            found.append(start)
-            before.append(end)
-    return found, before
+    starts, ends = starts[follows_object].tolist(), ends[follows_object].tolist()
+    opens = list(map(api.element_opening.match, repeat(source), starts))
+    return [position, *compress(starts, opens)], list(compress(ends, opens))
 
 
 def _with_positions(excerpt: Excerpt, body: bytes, position: int) -> Excerpt:
