@@ -153,7 +153,7 @@ def elements(value: Any) -> Sequence[Any]:
 def length(value: Any) -> int:
     if type(value) is str:
         return len(resolved(value))
-    return len(value) if isinstance(value, list | dict) or type(value) is Messages else 0
+    return len(value) if type(value) is Messages or isinstance(value, (list, dict)) else 0
 
 
 def has_length(value: Any) -> bool:
