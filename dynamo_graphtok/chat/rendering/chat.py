@@ -1,8 +1,9 @@
 """A model's chat template as the frontend uses it: from a request's messages to a plan of the prompt."""
 
+import copy
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dynamo_graphtok.tokenizer.spans import Section, Spans
@@ -37,6 +38,17 @@ class Rendering:
     @property
     def sections(self) -> Sequence[Section]:
         return self.output.sections
+
+    def with_literals(self, change: Callable[[bytes], bytes]) -> "Rendering":
+        """Return a copy in which `change` has replaced the literal text that lies between ranges of the body.
+
+        Sections with no range stay as they are, since other renderings may share them.
+        """
+        sections = [s._replace(literals=change(s.literals)) if s.table else s for s in self.sections]
+        changed = copy.copy(self)
+        changed.output = self.output._replace(sections=sections)
+        changed.nbytes += sum(s.nbytes for s in sections) - sum(s.nbytes for s in self.sections)
+        return changed
 
     def spans(self, body: Body | None = None) -> Spans:
         """Return the prompt, given the body that it was rendered with."""

@@ -10,6 +10,9 @@ its list of messages. They are taken at a few positions, close together near the
 The further a turn has grown, the earlier that position is, so the work that is redone is in proportion to
 what is new. An edit or a moved `cache_control` mark costs only what follows the last position before it.
 The key is a secret of this process, so no client can make two texts collide.
+
+Most of an entry is its plan's literal text: the template's markup and the short messages. When the store is
+full, that text is compressed in the older entries before any is evicted, and up to three times as many fit.
 """
 
 import functools
@@ -19,6 +22,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import zstandard
 from blake3 import blake3
 
 from dynamo_graphtok.chat.rendering import Rendering, Tools
@@ -34,6 +38,8 @@ _SPACINGS_IN_A_SHORT_ONE = 7
 _BYTES_PER_MARK = 160  # a digest, and its places in the index and in its conversation
 _BYTES_PER_ENTRY = 800
 _SUPERSEDED = 0.75  # a conversation is replaced by a turn that shares more of it than this
+_LEFT_UNPACKED = 1 / 8  # of the conversations in a full store: the latest, whose turns come soonest
+_COMPRESSOR, _DECOMPRESSOR = zstandard.ZstdCompressor(1), zstandard.ZstdDecompressor()
 
 
 class Match(NamedTuple):
@@ -52,6 +58,11 @@ class StoredTurn:
     memo: Any  # its ids, for the CPU engine. The GPU needs none.
     digests: tuple[bytes, ...] = ()
     nbytes: int = 0
+    is_packed: bool = False
+
+    def unpacked(self) -> Rendering:
+        """Return the rendering, for the next turn to resume."""
+        return self.rendering.with_literals(_DECOMPRESSOR.decompress) if self.is_packed else self.rendering
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +74,10 @@ class SharedTools:
     rendered: Tools
     tag: TagMemo
     nbytes: int = 0
+
+
+def _compressed(text: bytes) -> bytes:
+    return bytes(memoryview(_COMPRESSOR.compress(text)))  # the result itself keeps room for the whole text
 
 
 def _positions(length: int) -> list[int]:
@@ -95,6 +110,7 @@ class History:
         self._tools: dict[bytes, SharedTools] = {}
         self._by_age: OrderedDict[StoredTurn | SharedTools, None] = OrderedDict()
         self._memos: OrderedDict[StoredTurn, int] = OrderedDict()
+        self._packable: OrderedDict[StoredTurn, None] = OrderedDict()  # with no memo, which shares the text
 
     def key(self, namespace: Hashable) -> bytes:
         """Derive the key of a namespace's digests. Nothing is ever found under another key."""
@@ -141,7 +157,17 @@ class History:
         for each in tools:
             self._keep_tools(each)
         while self.size > self.capacity:
-            self._discard(next(iter(self._by_age)))
+            if len(self._packable) > max(1, _LEFT_UNPACKED * self.conversations):
+                self._pack(self._packable.popitem(last=False)[0])
+            else:
+                self._discard(next(iter(self._by_age)))
+
+    def _pack(self, conversation: StoredTurn) -> None:
+        packed = conversation.rendering.with_literals(_compressed)
+        saved = conversation.rendering.nbytes - packed.nbytes
+        conversation.rendering, conversation.is_packed = packed, True
+        conversation.nbytes -= saved
+        self.size -= saved
 
     def _keep_tools(self, tools: SharedTools) -> None:
         """Make them younger than every conversation that holds their rendered text, so that they go last."""
@@ -154,13 +180,15 @@ class History:
         self._by_age.move_to_end(tools)
 
     def _keep_memo(self, conversation: StoredTurn) -> None:
-        if conversation.memo is not None:
-            self._memos[conversation] = size = conversation.memo.nbytes
-            self.memo_size += size
-            while self.memo_size > self.memo_capacity:
-                oldest, size = self._memos.popitem(last=False)
-                oldest.memo = None
-                self.memo_size -= size
+        if conversation.memo is None:
+            self._packable[conversation] = None
+            return
+        self._memos[conversation] = size = conversation.memo.nbytes
+        self.memo_size += size
+        while self.memo_size > self.memo_capacity:
+            oldest, size = self._memos.popitem(last=False)
+            oldest.memo = self._packable[oldest] = None
+            self.memo_size -= size
 
     def _discard(self, entry: StoredTurn | SharedTools) -> None:
         del self._by_age[entry]
@@ -171,6 +199,7 @@ class History:
             return
         self.conversations -= 1
         self.memo_size -= self._memos.pop(entry, 0)
+        self._packable.pop(entry, None)
         for digest in entry.digests:
             if self._index.get(digest) is entry:
                 del self._index[digest]

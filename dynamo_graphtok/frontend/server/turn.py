@@ -209,7 +209,7 @@ class Turn:
             response_format=options.response_format,
             tool_choice=options.tool_choice,
             body=self._text,
-            earlier=earlier.rendering if earlier else None,
+            earlier=earlier.unpacked() if earlier else None,
             shared=messages.shared,
         )
         seconds, spans = time.perf_counter() - start, rendering.spans(self._text)

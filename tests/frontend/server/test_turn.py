@@ -260,6 +260,33 @@ def test_the_bounds_are_on_real_memory(kind):
     assert serve(history, heavy(29)[kind], LOOKS_AT_TOOLS)[0] > 0
 
 
+@pytest.mark.parametrize(("api", "write"), APIS)
+def test_a_full_history_packs_its_conversations_and_continues_them(api, write):
+    def body(number, steps):
+        texts = [f"{number}, step {step}: read the file, and then edit it. " * 2 for step in range(steps)]
+        turns = [each for text in texts for each in (says("user", text * 9), says("assistant", text[:90]))]
+        return write([SYSTEM, *turns, ASK], random.Random(0))
+
+    def ask(history, number, steps):
+        return serve(history, body(number, steps), template_of("qwen3"), api)
+
+    ask(alone := History(1 << 30, 0), 0, 200)
+    history = History(12 * alone.size, 0)
+    tracemalloc.start()
+    for number in range(18):
+        ask(history, number, 200)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert history.conversations == 18
+    assert 0.8 < held / history.size < 1.1
+    for number, steps in ((0, 201), (1, 190), (2, 200)):
+        shared, ids = ask(history, number, steps)
+        assert shared > 300
+        assert ids == ask(History(0, 0), number, steps)[1]
+    assert history.size <= history.capacity
+
+
 def test_a_capacity_of_nothing_keeps_nothing():
     history = History(0, 0)
     for _ in range(2):
