@@ -1,5 +1,6 @@
 """Send a stream of requests from inside a Locust process, on a schedule or as fast as they are taken."""
 
+import gc
 import itertools
 import math
 import time
@@ -122,6 +123,7 @@ def obey(control: Any, on_sample: Callable[[Sample], None]) -> None:
 
     def run(sender: Sender, method: str, arguments: tuple[Any, ...], target: float) -> None:
         sender.stopped = False
+        gc.freeze()  # a full collection would hold up the sends for a tenth of a second
         sending = gevent.spawn(getattr(sender, method), *arguments)
         done = gevent.spawn(lambda: (sending.get(), sender.in_flight.join()))
         while True:
@@ -145,6 +147,8 @@ def obey(control: Any, on_sample: Callable[[Sample], None]) -> None:
             sender = Sender(RequestStream(*arguments), urls, headers, timeout, record)
             channel.send("open")
         elif sender and name == "resize":
+            gc.unfreeze()  # this comes between steps
+            gc.collect()
             channel.send(sender.stream.resize(*details))
         elif sender and name == "stop":
             sender.stopped = True
