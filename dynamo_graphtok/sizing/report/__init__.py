@@ -1,9 +1,9 @@
-"""`graphtok report`: turn results into a sizing report, as HTML, Markdown and JSON."""
+"""`graphtok report`: turn results into a sizing report, as HTML, Markdown and JSON, and one chart."""
 
 import argparse
 
 from .. import results
-from . import answer, document, sections, sources
+from . import answer, charts, document, sections, sources
 from .fleet import Assumptions, Prices, compare
 
 _FLEETS, _GPUS = (1, 8, 64, 256, 1000, 10_000), 1000
@@ -29,6 +29,7 @@ def main(args: argparse.Namespace) -> int:
     out.mkdir(parents=True, exist_ok=True)
     (out / "report.html").write_text(document.html(args.title, blocks), encoding="utf-8")
     (out / "report.md").write_text(document.markdown(args.title, blocks), encoding="utf-8")
+    (out / "capacity.svg").write_text(charts.overview(scenarios), encoding="utf-8")
     data = [
         {
             "scenario": scenario.name,

@@ -77,13 +77,21 @@ def _cost(fleet: FleetComparison, assumptions: Assumptions) -> str:
     if not (best := fleet.cheapest):
         return "Unknown, as the server's cores are: give --frontend-cores to graphtok capacity."
 
-    def monthly(each: Order) -> str:
-        return money((each.cost or 0) * _HOURS_A_MONTH, assumptions.currency)
+    def monthly(hourly: float | None) -> str:
+        return money((hourly or 0) * _HOURS_A_MONTH, assumptions.currency)
 
-    text = f"{monthly(best)} a month" + ", at placeholder prices" * bool(assumptions.placeholder_prices) + "."
+    text = (
+        f"{monthly(best.cost)} a month"
+        + ", at placeholder prices" * bool(assumptions.placeholder_prices)
+        + "."
+    )
     stock, runner_up = fleet.find(RIVAL), next(iter(fleet.orders[1:]), None)
     other = stock if stock and stock is not best else runner_up
-    return f"{text} {other.finding.name} would cost {monthly(other)}." if other and other.cost else text
+    if not (other and other.cost):
+        return text
+    gpu = other.gpus * assumptions.prices.gpu
+    reason = f", of which {monthly(gpu)} is for its share of GPUs" if gpu else ""
+    return f"{text} {other.finding.name} would cost {monthly(other.cost)}{reason}."
 
 
 def _comparison(scenario: ScenarioFindings, chosen: Finding) -> str:

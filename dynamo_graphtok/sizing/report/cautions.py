@@ -77,6 +77,8 @@ def collect(scenarios: Sequence[ScenarioFindings], name_traffic: bool = False) -
         names = [f.name + f" at {scenario.name}" * name_traffic for scenario, f in pairs if applies(f)]
         if names:
             yield f"{doubt}." if len(names) == len(pairs) else f"{doubt}: {'; '.join(names)}."
+    if any(each.find("graphtok-gpu") and not each.find("graphtok-cpu") for each in scenarios):
+        yield "GraphTok on the CPU was not measured. It needs no GPU, so it may be the cheapest."
     for scenario in scenarios:
         setups = [
             (f.cores, f.run.environment.cpu, replace(f.method.traffic, model=""), f.method.kv_cache_tokens)

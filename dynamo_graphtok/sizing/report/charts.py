@@ -6,12 +6,13 @@ from html import escape
 
 from ..options import FRONTENDS
 from ..results import PASS
-from .document import Figures
+from .document import Figures, stylesheet
 from .findings import Finding, ScenarioFindings
 from .fleet import Assumptions, FleetComparison
-from .formats import counted, money, number, seconds
+from .formats import UNKNOWN, counted, held, lead, money, number, seconds
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 280, 54, 20, 12, 42
+_OVERVIEW_WIDTH, _LONGEST_BAR, _ROW = 760, 400, 18
 _LINE = 12  # the height of a label
 
 
@@ -23,6 +24,33 @@ def _series(finding: Finding, scenarios: Sequence[ScenarioFindings]) -> str:
     return f"c{list(order).index(finding.frontend) % 7}"
 
 
+def _caption(findings: Sequence[Finding]) -> str:
+    cores = {finding.cores for finding in findings}
+    where = f" on {counted(count, 'core')}" if len(cores) == 1 and (count := cores.pop()) else ""
+    return f"Requests a second held{where}"
+
+
+def overview(scenarios: Sequence[ScenarioFindings]) -> str:
+    """Draw every capacity on one scale, as an SVG file."""
+    findings = [finding for scenario in scenarios for finding in scenario.findings]
+    scale = _LONGEST_BAR / max(finding.rate or 1e-9 for finding in findings)
+    title = f"{_caption(findings)}, with 99% of first tokens within {seconds(scenarios[0].target)}"
+    marks, y = [f'<text class="strong" x="12" y="22">{title}</text>'], 30
+    for scenario in scenarios:
+        marks.append(f'<text class="strong" x="12" y="{(y := y + _ROW + 6)}">{escape(scenario.name)}</text>')
+        for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
+            y, length = y + _ROW, (finding.rate or 0) * scale
+            value = held(finding) + f" ({(ratio := lead(scenario, finding))})" * (ratio != UNKNOWN)
+            marks.append(
+                f'<text x="12" y="{y}">{escape(finding.name)}</text>'
+                f'<rect class="{_series(finding, scenarios)}" x="170" y="{y - 11}" '
+                f'width="{length:.1f}" height="14"/><text x="{176 + length:.1f}" y="{y}">{value}</text>'
+            )
+    size = f'viewBox="0 0 {_OVERVIEW_WIDTH} {y + _ROW}" width="{_OVERVIEW_WIDTH}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" class="overview" {size}><style>{stylesheet()}</style>'
+    return "\n".join([opening, *marks, "</svg>\n"])
+
+
 def capacities(scenario: ScenarioFindings, fleet: FleetComparison, assumptions: Assumptions) -> Figures:
     """Draw a bar for each frontend's capacity, with a whisker for its range, and its cost for the fleet."""
     longest = max((finding.rate_range[1] for finding in scenario.findings if finding.rate), default=1)
@@ -30,7 +58,7 @@ def capacities(scenario: ScenarioFindings, fleet: FleetComparison, assumptions: 
     for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
         value, whisker = "no rate passed" if finding.failed else "no trial", ""
         if finding.rate:
-            value = f"<b>{'≥ ' * finding.is_lower_bound}{number(finding.rate)} req/s</b>"
+            value = f"<b>{held(finding)} req/s</b>"
             if (priced := fleet.find(finding.frontend)) and priced.cost is not None:
                 value += f" · {escape(money(priced.cost, assumptions.currency))} an hour"
             low, high = (rate / longest for rate in finding.rate_range)
@@ -40,10 +68,8 @@ def capacities(scenario: ScenarioFindings, fleet: FleetComparison, assumptions: 
             f"<span>{escape(finding.name)}</span><span>{value}</span>"
             f'<i style="--length:{(finding.rate or 0) / longest:.1%}">{whisker}</i></div>'
         )
-    cores = {finding.cores for finding in scenario.findings}
-    where = f" on {counted(count, 'core')}" if len(cores) == 1 and (count := cores.pop()) else ""
     return Figures(
-        f"<figure><figcaption>Requests a second held{where}</figcaption>{''.join(rows)}"
+        f"<figure><figcaption>{_caption(scenario.findings)}</figcaption>{''.join(rows)}"
         f'<p class="note">Longer is better. Whiskers show the likely range. '
         f"Costs are for {counted(fleet.gpus, 'GPU')}.</p></figure>"
     )

@@ -58,13 +58,16 @@ class Fold:
 Block = Heading | Paragraph | Bullets | Table | Figures | Facts | Fold
 
 
+def stylesheet() -> str:
+    return Path(__file__).with_name("report.css").read_text()
+
+
 def html(title: str, blocks: Sequence[Block]) -> str:
-    style = Path(__file__).with_name("report.css").read_text()
     body = "\n".join(map(_html, blocks))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escape(title)}</title>\n<style>\n{style}</style></head>\n"
+        f"<title>{escape(title)}</title>\n<style>\n{stylesheet()}</style></head>\n"
         f"<body><main><h1>{escape(title)}</h1>\n{body}\n</main></body></html>\n"
     )
 

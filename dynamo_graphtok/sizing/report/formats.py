@@ -1,6 +1,9 @@
 """Format numbers for a report. A dash stands for what was not measured."""
 
+from .findings import Finding, ScenarioFindings
+
 UNKNOWN = "–"
+_BOUND_SIGNS = {"": "", "at least": "≥ ", "at most": "≤ ", "roughly": "≈ "}
 
 
 def number(value: float | None) -> str:
@@ -21,6 +24,22 @@ def percent(share: float | None) -> str:
 
 def times(ratio: float | None) -> str:
     return UNKNOWN if ratio is None else f"{ratio:.2f}x"
+
+
+def held(finding: Finding | None) -> str:
+    """Format a capacity, with a sign if it is only a lower bound."""
+    if not (finding and finding.run.trials):
+        return UNKNOWN
+    return "≥ " * bool(finding.rate and finding.is_lower_bound) + number(finding.rate or 0)
+
+
+def lead(scenario: ScenarioFindings, finding: Finding | None) -> str:
+    """Format a frontend's lead over stock with fastokens."""
+    if not finding or scenario.lead_range(finding) is None:
+        return UNKNOWN
+    if scenario.is_tie(finding):
+        return "tie"
+    return _BOUND_SIGNS[scenario.lead_bound(finding)] + times(scenario.lead(finding))
 
 
 def money(value: float | None, currency: str) -> str:

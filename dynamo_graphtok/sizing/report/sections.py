@@ -8,11 +8,10 @@ from . import answer, cautions, evidence
 from .document import Block, Bullets, Fold, Heading, Paragraph, Table
 from .findings import Finding, ScenarioFindings
 from .fleet import PEER_SHARE, Assumptions, Order, break_even_fleet, compare, deployment_limit, order
-from .formats import UNKNOWN, counted, money, number, percent, times
+from .formats import UNKNOWN, counted, held, lead, money, number, percent
 
 _RATES_PER_GPU = (0.5, 1.5, 4.0, 9.25)
 _COLD_SHARES = (0.0, 0.05, 0.2, 1.0)
-_BOUND_SIGNS = {"": "", "at least": "≥ ", "at most": "≤ ", "roughly": "≈ "}
 _ORDER_COLUMNS = ["Deployments", "Replicas", "Cores", "Memory GiB", "GPU share", "Cost an hour"]
 
 
@@ -42,19 +41,12 @@ def _traffic(scenarios: Sequence[ScenarioFindings], assumptions: Assumptions) ->
     if len(scenarios) == len(frontends) == 1:
         return
 
-    def rate(finding: Finding | None) -> str:
-        if not (finding and finding.run.trials):
-            return UNKNOWN
-        return "≥ " * bool(finding.rate and finding.is_lower_bound) + number(finding.rate or 0)
-
     rows = []
     for scenario in scenarios:
-        ours, fleet = scenario.challenger, compare(scenario, assumptions.gpus, assumptions)
-        lead = times(scenario.lead(ours) if ours else None)
-        if ours and lead != UNKNOWN:
-            lead = "tie" if scenario.is_tie(ours) else _BOUND_SIGNS[scenario.lead_bound(ours)] + lead
+        fleet = compare(scenario, assumptions.gpus, assumptions)
         buy = " or ".join(each.finding.name for each in [fleet.cheapest, *fleet.ties] if each) or UNKNOWN
-        rows.append([scenario.name, *(rate(scenario.find(frontend)) for frontend in frontends), lead, buy])
+        rates = [held(scenario.find(frontend)) for frontend in frontends]
+        rows.append([scenario.name, *rates, lead(scenario, scenario.challenger), buy])
     yield Heading("Requests a second, by kind of traffic", basis="measured")
     columns = ["Best against stock", f"Cheapest for {counted(assumptions.gpus, 'GPU')}"]
     yield Table(["Traffic", *frontends.values(), *columns], rows)

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from msgspec.json import encode
@@ -165,6 +167,24 @@ def test_stock_is_named_when_it_is_the_better_buy(report):
     assert {fleet["cheapest"] for fleet in scenario["fleets"]} == {"stock-fastokens"}
     assert scenario["fleets"][0]["orders"][1]["gpus"] == 1
     assert "replicas of Stock with fastokens" in text and "Stock Dynamo is the better buy" in text
+    monthly = 50 * 730 * scenario["fleets"][-2]["orders"][1]["gpus"]
+    assert f"of which \\${monthly:,} is for its share of GPUs" in text
+    assert "GraphTok on the CPU was not measured" in text
+
+
+def test_the_readmes_chart_is_that_of_the_published_results(graphtok, tmp_path):
+    docs = Path(__file__).parents[3] / "docs"
+    assert graphtok("report", docs / "bench" / "capacity.json", "--out", tmp_path) == 0
+    assert (tmp_path / "capacity.svg").read_bytes() == (docs / "capacity.svg").read_bytes()
+
+
+def test_the_chart_file_has_every_capacity_on_one_scale(report, tmp_path):
+    report([*RIVALS, run("graphtok-gpu", 200, context=512_000), run("<b>&", 100, context=512_000)])
+    chart = ElementTree.parse(tmp_path / "capacity.svg").getroot()
+    assert [float(bar.get("width")) for bar in chart.findall("{*}rect")] == [400, 200, 100, 50]
+    texts = [text.text for text in chart.findall("{*}text")]
+    assert texts[2:6] == ["GraphTok on the GPU", "800 (2.00x)", "Stock with fastokens", "400"]
+    assert texts[-2:] == ["<b>&", "100"]
 
 
 @pytest.mark.parametrize(
