@@ -17,7 +17,7 @@ from ..loadgen.pool import LocustPool, raise_file_limit
 from ..loadgen.trials import TrialRunner
 from ..options import FRONTENDS, MAX_CONTEXT, WorkerMode
 from ..results import FrontendSettings, Probe
-from ..workload.distributions import MEDIAN_OUTPUT_TOKENS, TRACELAB
+from ..workload.distributions import MEAN_OUTPUT_TOKENS, MEDIAN_OUTPUT_TOKENS, TRACELAB
 from ..workload.traffic import Traffic
 from .servers import Cores, LocalDeployment, ServerUnderTest
 
@@ -165,7 +165,8 @@ class LoadedFrontend:
             self.server.play(
                 scenario.traffic.tokenizer, tokens or longest, scenario.workers, scenario.token_ms
             )
-            self.runner.lead_in = (tokens or MEDIAN_OUTPUT_TOKENS) * scenario.token_ms / 1000
+            usual = MEAN_OUTPUT_TOKENS if scenario.context == "tracelab" else MEDIAN_OUTPUT_TOKENS
+            self.runner.lead_in = (tokens or usual) * scenario.token_ms / 1000
 
     def opening_seconds(self, scenario: Scenario, conversations: int, cold_rate: float) -> float:
         """Estimate how long `make_live` would take, at `cold_rate` new prompts a second."""

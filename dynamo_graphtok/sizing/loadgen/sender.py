@@ -59,7 +59,9 @@ class Sender:
 
         They are the conversations' next steps, or with `openings`, "all" or the "unsent" ones as they stand.
         """
-        requests: Iterator[Addressed] = (self.stream.next(cold_share, self._busy) for _ in itertools.count())
+        requests: Iterator[Addressed] = (
+            self.stream.next(cold_share, self._busy, mean_reply=True) for _ in itertools.count()
+        )
         sent = 0
 
         def affordable() -> float:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .corpus import Material
-from .distributions import COLD_SHARE, MEDIAN_OUTPUT_TOKENS, TRACELAB, spread
+from .distributions import COLD_SHARE, MEDIAN_OUTPUT_TOKENS, OUTPUT_TOKENS, TRACELAB, spread
 from .traffic import (
     COLD_START,
     COMPACTION,
@@ -60,8 +60,9 @@ class GeneratedConversations:
         else:
             longest = traffic.max_context_tokens / (1 + BAND)
             self._lengths = [int(min(length, longest)) for length in spread(TRACELAB["context_tokens"], 2000)]
-            reply_tokens = [round(tokens) for tokens in spread(TRACELAB["output_tokens"], 200)]
+            reply_tokens = OUTPUT_TOKENS
         self._reply_tokens = [traffic.output_tokens] if traffic.output_tokens else reply_tokens
+        self._mean_reply = round(np.mean(self._reply_tokens))
         # Cold steps come at even intervals, so that a short trial has its share of them.
         self._cold_due, self._compaction_due = rng.random(), rng.random()
         self._live: dict[int, _LiveConversation] = {}
@@ -69,20 +70,20 @@ class GeneratedConversations:
     def current(self, slot: int) -> AgentRequest:
         return self._request(slot, COLD_START)
 
-    def advance(self, slot: int, cold_share: float) -> AgentRequest:
+    def advance(self, slot: int, cold_share: float, mean_reply: bool = False) -> AgentRequest:
         conversation = self._get(slot)
         if kind := self._cold_step(cold_share):
             # A compaction keeps the session and its task. A cold start keeps only the system prompt.
             session = conversation.session if kind == COMPACTION else new_session(self._rng)
             self._live[slot] = self._create(conversation.length, session)
-            return self._request(slot, kind)
+            return self._request(slot, kind, mean_reply)
         room = (
             conversation.length * (1 + BAND) - self._material.opening_tokens - self._tokens(conversation.base)
         )
         grown = conversation.growth._replace(stop=conversation.growth.stop + 1)
         fits = self._tokens(grown) <= room
         conversation.growth = grown if fits else self._one_turn(room)
-        return self._request(slot, NEXT_TURN if fits else REWIND)
+        return self._request(slot, NEXT_TURN if fits else REWIND, mean_reply)
 
     def _cold_step(self, cold_share: float) -> str | None:
         self._cold_due += cold_share
@@ -126,7 +127,7 @@ class GeneratedConversations:
         laps, stop = divmod(stretch.stop, self._turn_count)
         return laps * before[-1] + before[stop] - before[stretch.start]
 
-    def _request(self, slot: int, kind: str) -> AgentRequest:
+    def _request(self, slot: int, kind: str, mean_reply: bool = False) -> AgentRequest:
         conversation, api = self._get(slot), pick_evenly(self._apis, slot, math.sqrt(3))
         turns = self._material.turns[api]
         written: list[bytes] = []
@@ -134,6 +135,6 @@ class GeneratedConversations:
             for lap, offset in enumerate(range(0, stop, self._turn_count)):
                 mark = np.base_repr(first_mark + lap, 36).encode()
                 written += map(mark.join, turns[max(0, start - offset) : stop - offset])
-        reply_tokens = self._rng.choice(self._reply_tokens)
+        reply_tokens = self._mean_reply if mean_reply else self._rng.choice(self._reply_tokens)
         pieces = self._material.envelopes[api].fill(conversation.session, reply_tokens, b"".join(written))
         return AgentRequest(slot, kind, api, conversation.session, pieces)

@@ -18,3 +18,7 @@ def spread(quantiles: Mapping[str, float], count: int) -> np.ndarray:
     """Return `count` rising values at even quantiles, so that a small sample has the distribution's shape."""
     places = [float(place) for place in quantiles]
     return np.exp(np.interp((np.arange(count) + 0.5) / count, places, np.log(list(quantiles.values()))))
+
+
+OUTPUT_TOKENS = [round(tokens) for tokens in spread(TRACELAB["output_tokens"], 200)]
+MEAN_OUTPUT_TOKENS = round(np.mean(OUTPUT_TOKENS))

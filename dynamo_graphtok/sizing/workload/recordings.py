@@ -84,8 +84,8 @@ class RecordedConversations:
             self._join_midway(slot)
         return self._request(slot, COLD_START)
 
-    def advance(self, slot: int, cold_share: float) -> AgentRequest:
-        """Recordings have cold steps of their own, so only a `cold_share` of 1 adds any."""
+    def advance(self, slot: int, cold_share: float, mean_reply: bool = False) -> AgentRequest:
+        """Recordings have their own replies and cold steps, so only a `cold_share` of 1 changes them."""
         if cold_share == 1 or slot not in self._live:
             self._join_midway(slot)
         if cold_share == 1:

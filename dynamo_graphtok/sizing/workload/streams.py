@@ -126,7 +126,9 @@ class RequestStream:
             if len(slots) - done <= affordable():
                 yield self._addressed(self._source.current(slot))
 
-    def next(self, cold_share: float | None = None, busy: Container[int] = ()) -> Addressed:
+    def next(
+        self, cold_share: float | None = None, busy: Container[int] = (), mean_reply: bool = False
+    ) -> Addressed:
         """Return the next step, passing over the `busy` conversations, which still wait for an answer."""
         for _ in range(_TRIES_TO_FIND_IDLE):
             self._clock, slot = self._due[0]
@@ -135,7 +137,7 @@ class RequestStream:
                 break
         self._last_step[slot] = self._clock
         share = self._traffic.cold_share if cold_share is None else cold_share
-        return self._addressed(self._source.advance(slot, share))
+        return self._addressed(self._source.advance(slot, share, mean_reply))
 
     def _addressed(self, request: AgentRequest) -> Addressed:
         self._seen.add(request.conversation)

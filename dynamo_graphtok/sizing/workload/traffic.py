@@ -52,8 +52,11 @@ class RequestSource(Protocol):
     def current(self, slot: int) -> AgentRequest:
         """Return the conversation as it stands, to make it known to the server."""
 
-    def advance(self, slot: int, cold_share: float) -> AgentRequest:
-        """Return its next step, which is one that the server has not seen in `cold_share` of all calls."""
+    def advance(self, slot: int, cold_share: float, mean_reply: bool = False) -> AgentRequest:
+        """Return its next step, which is one that the server has not seen in `cold_share` of all calls.
+
+        With `mean_reply` it asks for the mean length of a reply, so that a short run reaches a steady load.
+        """
 
 
 def new_session(rng: random.Random) -> bytes:

@@ -106,6 +106,14 @@ def test_tracelabs_contexts_have_its_median_and_tail():
     assert (sizes > np.median(sizes) * 256 / 118.7).mean() == pytest.approx(0.093, abs=0.04)
 
 
+def test_a_probe_of_tracelab_asks_for_the_mean_of_the_replies_that_a_trial_does():
+    requests = stream("tracelab", max_context_tokens=2000)
+    trial = [body(requests.next()[1])["max_tokens"] for _ in range(4000)]
+    (probe,) = {body(requests.next(mean_reply=True)[1])["max_tokens"] for _ in range(100)}
+    assert np.median(trial) == pytest.approx(214, rel=0.15)
+    assert np.mean(trial) == pytest.approx(probe, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("api", "client"), [("chat", "opencode"), ("messages", "claude_code"), ("responses", "codex")]
 )
