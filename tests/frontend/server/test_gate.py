@@ -57,9 +57,21 @@ async def test_a_burst_starts_a_few_at_a_time_in_order_and_those_who_left_are_sk
 
 
 @on_a_loop
+async def test_slow_pings_hold_requests_back_but_not_for_ever(rig):
+    await arrive(rig, 40)
+    rounds = 0
+    while len(rig.started) == 8:
+        rig.now += 1
+        rounds += 1
+        for _ in range(2):
+            await answer_a_ping(rig)
+    assert (rounds, len(rig.started)) == (9, 16)
+
+
+@on_a_loop
 async def test_a_slow_ping_counts_for_every_reply_that_it_may_have_delayed(rig):
+    await arrive(rig, 4)
     for seconds in (0.25, 2, 0.5, 0.125):
-        await arrive(rig, 4)
         rig.now += seconds
         await answer_a_ping(rig)
     rig.now += 1
