@@ -44,6 +44,7 @@ async def count_tokens(
     async with contextlib.AsyncExitStack() as endings:
         place = endings.enter_context(Place(path.queue))
         body = await place.read(request)
+        await path.gate.enter()
         try:
             turn = path.turn(api, body, request)
             model, _ = await path.models.choose(turn.request.model, request.headers, endings)
@@ -57,6 +58,7 @@ async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web
     """Answer with the ids of a `prompt`, or of `messages` as a chat completion would send them."""
     async with contextlib.AsyncExitStack() as endings:
         body = await endings.enter_context(Place(path.queue)).read(request)
+        await path.gate.enter()
         try:
             options = msgspec.json.decode(body, type=_TokenizeOptions)
             model, _ = await path.models.choose(options.model or _only_model(path), request.headers, endings)
