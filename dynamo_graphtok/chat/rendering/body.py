@@ -35,7 +35,6 @@ LONGEST_ESCAPE = 6  # the bytes of `\u0041`
 RANGE = re.compile(f"{MARK}[0-9]+{MARK}")
 
 _decode_text = msgspec.json.Decoder(str).decode
-_decode = msgspec.json.Decoder().decode
 
 # A `Raw` does not say where it lies, and asking through the buffer protocol costs three times as much as
 # reading the pointer from its C struct. The check at the end of this module guards the struct's layout.
@@ -82,18 +81,11 @@ class Body:
 
     def text(self, raw: msgspec.Raw) -> str:
         """Return a JSON string's text, or a placeholder for it. Raises `msgspec.ValidationError`."""
-        return self._placeholder(raw) or _decode_text(raw)
-
-    def content(self, raw: msgspec.Raw) -> Any:
-        """Return any JSON value decoded, or a placeholder if it is a long string."""
-        return self._placeholder(raw) or _decode(raw)
-
-    def _placeholder(self, raw: msgspec.Raw) -> str | None:
         if (size := len(raw) - 2) >= SHORTEST_RANGE and type(raw) is msgspec.Raw:
             start = _word_at(id(raw) + _RAW_POINTER).value - self._address + 1
             if 0 < start < self._room - size and self.view[start - 1] == 0x22:
                 return f"\ud800{start << START_SHIFT | start + size}\ud800"
-        return None
+        return _decode_text(raw)
 
     def resolve(self, value: Any) -> Any:
         """Return `value` with the real text for each placeholder, in lists and dicts too."""

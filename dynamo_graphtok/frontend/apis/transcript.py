@@ -4,6 +4,7 @@ import bisect
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from .base import Message
@@ -57,8 +58,8 @@ NO_OUTLINE = Outline(array("I"), array("I"), array("I", [0]), array("I", [0]), [
 
 
 def _first_with_media(messages: list[Message], start: int) -> list[int]:
-    for index in range(start, len(messages)):
-        if type(parts := messages[index].get("content")) is list and any(p["type"] != "text" for p in parts):
+    for index, parts in enumerate(map(dict.get, messages[start:], repeat("content")), start):
+        if type(parts) is list and any(part["type"] != "text" for part in parts):
             return [index]
     return []
 

@@ -46,7 +46,7 @@ class Request(Sequence):
             return {name: self._parse(value, name) for name, value in fields.items()}
         if first == b"[":
             return [self._parse(value, key) for value in msgspec.json.decode(raw, type=list[msgspec.Raw])]
-        return self.body.content(raw) if key in _TEXTS else msgspec.json.decode(raw)
+        return self.body.text(raw) if key in _TEXTS and first == b'"' else msgspec.json.decode(raw)
 
 
 def common(before, after):

@@ -100,7 +100,7 @@ def test_strings_from_elsewhere_are_plain_text():
     before, after, number = msgspec.json.decode(data, type=list[msgspec.Raw])
     body = Body(data, Body.offset(data, after))
     assert body.text(after) != body.resolve(body.text(after)) == "b" * 200
-    assert (body.text(before), body.text(after.copy()), body.content(number)) == ("a" * 200, "b" * 200, 7)
+    assert (body.text(before), body.text(after.copy())) == ("a" * 200, "b" * 200)
     with pytest.raises(msgspec.ValidationError):
         body.text(number)
 
