@@ -105,9 +105,9 @@ class Template:
     ) -> TemplateOutput:
         """Run the template. `earlier` must come from this template. Raises `HandOver` or `Refusal`."""
         # Derived lists are given up in two steps: first what was kept of them, and then altogether.
-        for reused, derives in ((earlier, True), (NOTHING, True)):
+        for reused in (NOTHING,) if earlier is NOTHING else (earlier, NOTHING):
             with contextlib.suppress(Forgotten):
-                return self._run(variables, body, Run(self.number, body, tools, *reused, derives))
+                return self._run(variables, body, Run(self.number, body, tools, *reused, True))
         return self._run(variables, body, Run(self.number, body, tools, *NOTHING, False))
 
     def _run(self, variables: Mapping[str, Any], body: Body | None, run: Run) -> TemplateOutput:

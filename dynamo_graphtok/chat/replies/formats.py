@@ -9,7 +9,7 @@ from .calls import CallFormat
 from .json_calls import NAME, BareEnvelopeFormat, EnvelopeFormat, NamedFormat, PythonFormat
 from .literals import GEMMA
 from .markers import SPACE, Field, Marker, Markers, Pattern
-from .xml_calls import TagFormat, TreeFormat
+from .xml_calls import TAG_NAME, TagFormat, TreeFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +66,9 @@ _NEMOTRON = EnvelopeFormat("<TOOLCALL>", "</TOOLCALL>", must_close=True)
 _LLAMA = EnvelopeFormat("<|python_tag|>")
 _QWEN_XML = TagFormat(
     section=("<tool_call>", "</tool_call>"),
-    call=("<function=", Field(r"[^<>\n]{1,256}+"), ">"),
+    call=("<function=", TAG_NAME, ">"),
     call_end="</function>",
-    parameter=("<parameter=", Field(r"[^<>\n]{1,256}+"), ">"),
+    parameter=("<parameter=", TAG_NAME, ">"),
     parameter_end="</parameter>",
     own_lines=True,
     untyped={"null"},
@@ -82,9 +82,9 @@ _GLM = TagFormat(
 )
 _MINIMAX_M2 = TagFormat(
     section=("<minimax:tool_call>", "</minimax:tool_call>"),
-    call=("<invoke name=", Field(r"[^<>\n]{1,256}+"), ">"),
+    call=("<invoke name=", TAG_NAME, ">"),
     call_end="</invoke>",
-    parameter=("<parameter name=", Field(r"[^<>\n]{1,256}+"), ">"),
+    parameter=("<parameter name=", TAG_NAME, ">"),
     parameter_end="</parameter>",
     untyped={"null"},
 )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .calls import Attempt, CallFormat, OfferedTools
 from .formats import ReasoningFormat, ToolFormat
 from .json_calls import GuidedFormat
-from .markers import SPACE, Markers, Pattern
+from .markers import SPACE, Marker, Markers, Pattern
 from .output import CALLS, CONTENT, REASONING, Output
 from .scanner import Scanner, Step
 
@@ -36,8 +36,9 @@ class Grammar:
         marked = {kind: form.openings() for kind, form in self.variants.items() if not form.is_bare}
         self.in_answer = Markers(framing=[*framing], **marked, **bare)
         self.after_failure = Markers(framing=[*framing], **marked) if marked else self.in_answer
-        self.reasoning_end = Markers(closing=[reasoning.closing, *framing[:1]] if reasoning else [])
-        self.in_reasoning = Markers(closing=[reasoning.closing, *framing[:1]] if reasoning else [], **marked)
+        closing: list[Marker] = [reasoning.closing, *framing[:1]] if reasoning else []
+        self.reasoning_end = Markers(closing=closing)
+        self.in_reasoning = Markers(closing=closing, **marked)
 
 
 class Expected(NamedTuple):

@@ -19,8 +19,8 @@ _TYPES_BY_PREFIX = {  # tools written for Python and other languages name types 
     "array": ("arr", "list"),
     "null": ("null",),
 }
-_TYPES_OF_VALUES = {bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
-_TYPES_OF_VALUES |= {str: "string", type(None): "null"}
+TYPES_OF_VALUES = {bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+TYPES_OF_VALUES |= {str: "string", type(None): "null"}
 
 
 class Schema:
@@ -56,7 +56,7 @@ class Schema:
             ]:
                 types.update(map(_standard_type, named))
             elif isinstance(values, list):
-                types.update(_TYPES_OF_VALUES.get(type(value), "string") for value in values)
+                types.update(TYPES_OF_VALUES.get(type(value), "string") for value in values)
             elif "properties" in part or "items" in part:
                 types.add("object" if "properties" in part else "array")
             if part.get("nullable") is True:
@@ -96,7 +96,7 @@ def typed(text: str, types: Set[str]) -> Any:
         if len(types) > 1:
             with contextlib.suppress(Malformed):
                 value = from_json(text)
-                kind = _TYPES_OF_VALUES.get(type(value))
+                kind = TYPES_OF_VALUES.get(type(value))
                 fits = kind in types or (kind == "integer" and "number" in types)
                 if fits and kind != "string" and (kind in ("object", "array") or to_json(value) == text):
                     return value

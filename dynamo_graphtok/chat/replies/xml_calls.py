@@ -23,6 +23,7 @@ from .output import Call
 from .scanner import Step
 from .schemas import Schema, typed
 
+TAG_NAME = Field(r"[^<>\n]{1,256}+")
 _MAX_DEPTH = 100
 
 
@@ -223,5 +224,4 @@ class TreeFormat(SectionFormat):
 
     @functools.cached_property
     def _tags(self) -> Markers:
-        name = Field(r"[^<>\n]{1,256}+")
-        return Markers(close=(self.prefix, "</", name, ">"), open=(self.prefix, "<", name, ">"))
+        return Markers(close=(self.prefix, "</", TAG_NAME, ">"), open=(self.prefix, "<", TAG_NAME, ">"))

@@ -7,6 +7,7 @@ that uses more of JSON Schema than is reproduced here raises `HandOver`.
 from typing import Any
 
 from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.replies.schemas import TYPES_OF_VALUES
 
 from . import xgrammar as xg
 from .schema_references import ANNOTATIONS, References
@@ -18,7 +19,6 @@ _MAX_LENGTH = 4096
 _MAX_VALUES = 256
 _ANY_ARGUMENTS = xg.star(xg.tag("<|open|>argument ", xg.sequence(xg.regex(r"[^<]*<\|sep\|>"), _TEXT), _END))
 _TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
-_TYPES_OF_VALUES = dict(zip((str, int, float, bool, list, dict, type(None)), _TYPES, strict=True))
 _UNIONS = {"anyOf", "oneOf"}
 _UNREPRODUCED = {"allOf", "not", "if", "$id", "$defs", "definitions"}
 
@@ -78,7 +78,7 @@ def _types(schema: Any) -> set[str]:
         raise _unreproduced()
     types = set(named) if isinstance(named, list) else {named}
     if (values := _values(schema)) is not None:
-        present = {_TYPES_OF_VALUES[type(value)] for value in values}
+        present = {TYPES_OF_VALUES[type(value)] for value in values}
         return types & (present | {"number"} if "integer" in present and "integer" not in types else present)
     if "type" not in schema and not ANNOTATIONS.issuperset(schema):
         raise _unreproduced()
@@ -99,7 +99,7 @@ def _narrow(schema: dict[str, Any], kind: str) -> dict[str, Any]:
     for union in _UNIONS.intersection(schema):
         narrowed[union] = [option for option in schema[union] if _types(option) <= kinds]
     if "enum" in schema:
-        narrowed["enum"] = [value for value in schema["enum"] if _TYPES_OF_VALUES[type(value)] in kinds]
+        narrowed["enum"] = [value for value in schema["enum"] if TYPES_OF_VALUES[type(value)] in kinds]
     return narrowed
 
 

@@ -187,7 +187,8 @@ class History:
         self.memo_size += size
         while self.memo_size > self.memo_capacity:
             oldest, size = self._memos.popitem(last=False)
-            oldest.memo = self._packable[oldest] = None
+            oldest.memo = None
+            self._packable[oldest] = None
             self.memo_size -= size
 
     def _discard(self, entry: StoredTurn | SharedTools) -> None:

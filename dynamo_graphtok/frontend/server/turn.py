@@ -16,6 +16,7 @@ from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.spans import Section, Spans
 from dynamo_graphtok.tokenizer.stats import Encoded
+from dynamo_graphtok.tokenizer.text import ID_BYTES
 
 from ..apis import excerpt
 from ..apis.base import Api, ApiRequest, Toolset
@@ -228,6 +229,6 @@ class Turn:
             raise Refusal(400, str(error)) from None
         if template.boundary and (boundary := tokenizer.token_to_id(template.boundary)) is not None:
             ids = without_boundaries(ids, boundary)
-            encoded = dataclasses.replace(encoded, tokens=len(ids) // 4)
+            encoded = dataclasses.replace(encoded, tokens=len(ids) // ID_BYTES)
         self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
         return TokenizedPrompt(ids, tail, encoded, seconds, spans)

@@ -37,10 +37,12 @@ def overview(scenarios: Sequence[ScenarioFindings]) -> str:
     title = f"{_caption(findings)}, with 99% of first tokens within {seconds(scenarios[0].target)}"
     marks, y = [f'<text class="strong" x="12" y="22">{title}</text>'], 30
     for scenario in scenarios:
-        marks.append(f'<text class="strong" x="12" y="{(y := y + _ROW + 6)}">{escape(scenario.name)}</text>')
+        y += _ROW + 6
+        marks.append(f'<text class="strong" x="12" y="{y}">{escape(scenario.name)}</text>')
         for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
             y, length = y + _ROW, (finding.rate or 0) * scale
-            value = held(finding) + f" ({(ratio := lead(scenario, finding))})" * (ratio != UNKNOWN)
+            ratio = lead(scenario, finding)
+            value = held(finding) if ratio == UNKNOWN else f"{held(finding)} ({ratio})"
             marks.append(
                 f'<text x="12" y="{y}">{escape(finding.name)}</text>'
                 f'<rect class="{_series(finding, scenarios)}" x="170" y="{y - 11}" '
