@@ -186,19 +186,22 @@ class LoadedFrontend:
         if not (runner.unopened and limit):
             return None
         with self.short_replies(1):
-            opened = _usable(runner.warm_up(limit, 4 * self._parallel))
+            opened = _usable(runner.warm_up(limit, self._waiting))
             for _ in range(visits - 1):
-                runner.warm_up(limit, 4 * self._parallel, again=True)
+                runner.warm_up(limit, self._waiting, again=True)
         self._rate = self._rate or opened.rate
         return opened
 
     def probe(self, seconds: float, cold_share: float = 0.0) -> Probe:
         """Saturate the frontend for `seconds`, after one reply's length of unmeasured load."""
-        # About a second's work in the queue keeps every replica busy, and drains quickly.
-        waiting = min(max(round(self._rate), 3 * self._parallel), 12 * self._parallel)
-        probe = _usable(self.runner.probe(seconds, waiting, cold_share))
+        probe = _usable(self.runner.probe(seconds, self._waiting, cold_share))
         self._rate = probe.rate
         return probe
+
+    @property
+    def _waiting(self) -> int:
+        """About a second's work in the queue keeps every replica busy, and drains quickly."""
+        return min(max(round(self._rate), 3 * self._parallel), 12 * self._parallel)
 
 
 def _usable(step: Probe) -> Probe:
