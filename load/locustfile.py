@@ -25,6 +25,7 @@ from dynamo_graphtok.inputs import values
 from dynamo_graphtok.sizing import options
 from dynamo_graphtok.sizing.loadgen.samples import Sample
 from dynamo_graphtok.sizing.loadgen.sender import Sender, obey
+from dynamo_graphtok.sizing.loadgen.target import Target
 from dynamo_graphtok.sizing.workload import arrivals, streams
 
 LAP_SECONDS = 600  # a user's arrivals are drawn for this long at a time
@@ -65,7 +66,7 @@ def shared_sender(environment: Environment, host: str, model: str, context: str,
     # Locust's workers share their flags, and must not send each other's conversations.
     stream = streams.RequestStream(traffic, streams.prepare(traffic), len(urls), random.getrandbits(64))
     stream.resize(streams.live_conversations(traffic, rate * (flags.num_users or 1)))
-    return Sender(stream, urls, flags.header, flags.timeout, functools.partial(report, environment))
+    return Sender(stream, Target(urls, flags.header, flags.timeout), functools.partial(report, environment))
 
 
 class Agents(User):

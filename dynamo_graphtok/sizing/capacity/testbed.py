@@ -14,6 +14,7 @@ from dynamo_graphtok.machine import gpu_name, gpu_use
 from .. import host
 from ..errors import SizingError
 from ..loadgen.pool import LocustPool, raise_file_limit
+from ..loadgen.target import Target
 from ..loadgen.trials import TrialRunner
 from ..options import FRONTENDS, MAX_CONTEXT, WorkerMode
 from ..results import FrontendSettings, Probe
@@ -143,7 +144,8 @@ class LoadedFrontend:
         """Switch to a scenario. Other traffic than before starts new conversations."""
         traffic, flags = scenario.traffic, self._flags
         if not self._scenario or traffic != self._scenario.traffic:
-            self.runner.generator.open(traffic, self.server.urls, flags.header, flags.timeout)
+            target = Target(self.server.urls, flags.header, flags.timeout, quick_acks=not flags.url)
+            self.runner.generator.open(traffic, target)
             self._rate = 0.0
         self._scenario = scenario
         self.runner.even_replies = bool(scenario.workers) and isinstance(scenario.context, int)

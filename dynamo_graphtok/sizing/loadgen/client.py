@@ -9,7 +9,7 @@ import ipaddress
 import ssl
 import termios
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -21,6 +21,7 @@ from ..workload.apis import APIS, SESSION
 from ..workload.traffic import AgentRequest
 from .events import ReplyEvents, RequestFailed, excerpt
 from .samples import READ_PAUSE
+from .target import Target
 
 _READ_BYTES = 1 << 16
 _REPLY_TIMEOUTS = 20  # a reply that never ends is cut off after this many timeouts
@@ -51,22 +52,23 @@ class _StreamedResponse(HTTPResponse):
 
 
 class Endpoint:
-    """One server, with as many kept-alive connections as the load needs. `url` is its chat endpoint."""
+    """One replica of a target, with as many kept-alive connections as the load needs."""
 
-    def __init__(self, url: str, headers: Sequence[str], timeout: float) -> None:
-        parts = urlsplit(url)
+    def __init__(self, target: Target, replica: int = 0) -> None:
+        parts = urlsplit(target.urls[replica])
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._address = (parts.hostname, parts.port or (443 if self._tls else 80))
-        self._timeout = timeout
+        self._timeout, self._quick_acks = target.timeout, target.quick_acks
         self._idle: list[Any] = []
         usual = {"host": parts.netloc, "content-type": "application/json", "accept": "text/event-stream"}
-        given = {name.lower(): value.strip() for name, value in (header.split(":", 1) for header in headers)}
+        fields = (header.split(":", 1) for header in target.headers)
+        given = {name.lower(): value.strip() for name, value in fields}
         self._heads = {}
         for name, api in APIS.items():
             path = parts.path.removesuffix(APIS["chat"].path) + api.path
-            target = parts._replace(scheme="", netloc="", path=path).geturl()
+            where = parts._replace(scheme="", netloc="", path=path).geturl()
             lines = [f"{field}: {value}" for field, value in (usual | api.headers | given).items()]
-            self._heads[name] = "\r\n".join([f"POST {target} HTTP/1.1", *lines, "content-length: "]).encode()
+            self._heads[name] = "\r\n".join([f"POST {where} HTTP/1.1", *lines, "content-length: "]).encode()
 
     def send(self, request: AgentRequest, on_token: Callable[[], None]) -> ReplyFacts:
         """Send a request and read all of its reply, calling `on_token` at the first token.
@@ -117,6 +119,8 @@ class Endpoint:
                         connection.sendall(piece)
                 except ConnectionError:
                     pass  # a server may refuse a body and hang up before its end: read why
+                if self._quick_acks:  # sending can turn them off again
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
                 _read_to_first_token(connection, response)
             on_token()
             pieces.clear()  # thousands of replies may be streaming, so free their requests' bodies

@@ -12,6 +12,7 @@ from ..wording import trial_line
 from ..workload import arrivals, streams
 from . import samples
 from .pool import LocustPool, raise_file_limit
+from .target import Target
 from .trials import TrialRunner
 
 _STATUSES, _MISSED = {PASS: 0, INVALID: 3}, 1
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
 
     raise_file_limit()
     with LocustPool(processes) as generator:
-        generator.open(traffic, args.url, args.header, args.timeout)
+        generator.open(traffic, Target(args.url, args.header, args.timeout))
         runner = TrialRunner(generator, args.p99, args.timeout)
         runner.set_live(live)
         warm_up = None

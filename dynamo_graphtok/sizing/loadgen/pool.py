@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from ..workload import streams
 from ..workload.traffic import Traffic
 from .channel import Channel
 from .samples import Sample
+from .target import Target
 
 _SILENCE_SECONDS = 180  # they report four times a second, but may start slowly on a busy machine
 # glibc otherwise returns each request's large buffers to the kernel, and faults them in again.
@@ -88,7 +89,7 @@ class LocustPool:
         self._channels.append(Channel(ours))
         self.pids.append(process.pid)
 
-    def open(self, traffic: Traffic, urls: Sequence[str], headers: Sequence[str], timeout: float) -> None:
+    def open(self, traffic: Traffic, target: Target) -> None:
         """Replace the conversations by ones that no server has seen, even in a run with the same seed."""
         prepared, salt = streams.prepare(traffic), secrets.randbits(64)
         if not self._greeted:
@@ -96,8 +97,8 @@ class LocustPool:
                 self._receive(channel)
             self._greeted = True
         for shard, channel in enumerate(self._channels):
-            stream = (traffic, prepared, len(urls), salt, shard, self._count)
-            channel.send(("open", stream, urls, headers, timeout))
+            stream = (traffic, prepared, len(target.urls), salt, shard, self._count)
+            channel.send(("open", stream, target))
         for channel in self._channels:
             self._receive(channel)
 

@@ -4,7 +4,7 @@ import gc
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gevent
@@ -17,6 +17,7 @@ from .channel import Channel
 from .client import Endpoint, ReplyFacts
 from .events import RequestFailed
 from .samples import Sample
+from .target import Target
 
 _PROGRESS_SECONDS = 0.25
 
@@ -24,16 +25,9 @@ _PROGRESS_SECONDS = 0.25
 class Sender:
     """Sends requests and reports a sample for each. Times are `time.monotonic`, which processes share."""
 
-    def __init__(
-        self,
-        stream: RequestStream,
-        urls: Sequence[str],
-        headers: Sequence[str],
-        timeout: float,
-        on_sample: Callable[[Sample], None],
-    ) -> None:
+    def __init__(self, stream: RequestStream, target: Target, on_sample: Callable[[Sample], None]) -> None:
         self.stream = stream
-        self.endpoints = [Endpoint(url, headers, timeout) for url in urls]
+        self.endpoints = [Endpoint(target, replica) for replica in range(len(target.urls))]
         self.in_flight = Group()
         self.waiting: dict[object, float] = {}  # the due time of each request that has no token yet
         self.stopped = False
@@ -145,8 +139,8 @@ def obey(control: Any, on_sample: Callable[[Sample], None]) -> None:
         if name == "open":
             for endpoint in sender.endpoints if sender else []:
                 endpoint.close()
-            arguments, urls, headers, timeout = details
-            sender = Sender(RequestStream(*arguments), urls, headers, timeout, record)
+            arguments, server = details
+            sender = Sender(RequestStream(*arguments), server, record)
             channel.send("open")
         elif sender and name == "resize":
             gc.unfreeze()  # this comes between steps

@@ -1,10 +1,12 @@
 import time
 
 import pytest
+from gevent import socket
 
 from dynamo_graphtok.inputs import values
 from dynamo_graphtok.sizing.loadgen.client import Endpoint
 from dynamo_graphtok.sizing.loadgen.events import ReplyEvents, RequestFailed
+from dynamo_graphtok.sizing.loadgen.target import Target
 from dynamo_graphtok.sizing.workload.traffic import AgentRequest
 from tests.sizing.server import END, REPLIES, ROLE, TOKEN, chunk, events
 
@@ -13,10 +15,14 @@ def request(api="chat"):
     return AgentRequest(0, "next turn", api, b"s-1", [b'{"a":', memoryview(b"1}")])
 
 
+def endpoint_of(server, timeout=60, **more):
+    return Endpoint(Target([values.url(server.url)], [], timeout, **more))
+
+
 def chat(server, timeout=60, endpoint=None, api="chat"):
     """The seconds to the first token, and the prompt's tokens."""
     start, seen = time.monotonic(), []
-    endpoint = endpoint or Endpoint(values.url(server.url), [], timeout)
+    endpoint = endpoint or endpoint_of(server, timeout)
     facts = endpoint.send(request(api), lambda: seen.append(time.monotonic() - start))
     (ttft,) = seen
     return ttft, facts.prompt_tokens
@@ -70,7 +76,7 @@ def test_the_first_token_is_seen_before_the_reply_goes_on(serve):
             time.sleep(0.01)
         handler.wfile.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(END), END))
 
-    assert Endpoint(values.url(serve(reply).url), [], 60).send(request(), lambda: seen.append(1))[0] == 77
+    assert endpoint_of(serve(reply)).send(request(), lambda: seen.append(1))[0] == 77
 
 
 @pytest.mark.parametrize(
@@ -111,6 +117,16 @@ def test_a_dropped_idle_connection_is_no_error(serve):
         handler.close_connection = True
 
     server = serve(reply)
-    endpoint = Endpoint(values.url(server.url), [], 60)
+    endpoint = endpoint_of(server)
     assert [chat(server, endpoint=endpoint)[1] for _ in range(3)] == [77] * 3
     assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(("options", "times"), [({}, 0), ({"quick_acks": True}, 3)])
+def test_quick_acks_are_asked_for_anew_after_each_request(serve, monkeypatch, options, times):
+    asked, set_option = [], socket.socket.setsockopt
+    monkeypatch.setattr(socket.socket, "setsockopt", lambda *a: (asked.append(a[1:]), set_option(*a)))
+    server = serve(lambda handler, _: handler.stream(TOKEN, END))
+    endpoint = endpoint_of(server, **options)
+    assert [chat(server, endpoint=endpoint)[1] for _ in range(3)] == [77] * 3
+    assert asked.count((socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)) == times
