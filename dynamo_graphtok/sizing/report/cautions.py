@@ -11,7 +11,7 @@ from .findings import GENERATOR, WORKERS, Finding, ScenarioFindings
 from .fleet import Assumptions
 
 _SHORT_TRIAL_SECONDS = 60
-_WIDE_GAP = 1.25
+_UNSTEADY = 0.1  # of noise, which is half the probes' range
 
 
 def _has_too_few_conversations(finding: Finding) -> bool:
@@ -36,6 +36,9 @@ _DOUBTS: dict[str, Callable[[Finding], object]] = {
         lambda f: f.binds in (WORKERS, GENERATOR)
     ),
     "Other programs were using the machine, so measure again when it is idle": lambda f: f.disturbed,
+    "Repeated probes differed by over 20%, so measure again on a machine whose speed is steady": (
+        lambda f: f.noise > _UNSTEADY
+    ),
     "Far fewer conversations were live than agents keep at that rate, which flatters caches": (
         _has_too_few_conversations
     ),
@@ -47,9 +50,7 @@ _DOUBTS: dict[str, Callable[[Finding], object]] = {
     ),
     "Probed but not searched, so it is missing from the costs": lambda f: not f.run.trials,
     "No rate failed, so the frontend may hold more": lambda f: f.passed and f.binds == "not reached",
-    "The search ended with over 25% between the pass and the failure": (
-        lambda f: f.passed and f.failed and f.ceiling > _WIDE_GAP * f.passed.rate
-    ),
+    "The search ended with over 25% between the pass and the failure": lambda f: f.is_coarse,
     "Some conversations were not opened in the warm-up, which adds cold steps": _has_unopened_conversations,
     "Memory was not measured, and is left out of the cost": lambda f: f.rate and f.cores and not f.memory_gib,
     "The CPU that a replica spends on following its peers was not measured, so large fleets need more": (

@@ -19,6 +19,7 @@ from ..wording import frontend_name
 FRONTEND_CPU, WORKERS, GENERATOR = "frontend CPU", "the workers", "the load generator"
 _DISTURBED = 0.2  # of the machine's cores
 _SLOWED = 1.15
+_WIDE_GAP = 1.25
 _FULL = 0.8  # of a group's cores, over a trial that has lulls
 _LEAST_NOISE, _ASSUMED_NOISE = 0.02, 0.05
 
@@ -71,6 +72,11 @@ class Finding:
         """The lowest rate that is known to be too high, or else the capacity."""
         known = filter(None, (self.failed.rate if self.failed else None, self.saturated))
         return min(known, default=self.rate or 0)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the search ended with its pass far below its failure."""
+        return bool(self.rate and self.failed and self.ceiling > _WIDE_GAP * self.rate)
 
     @property
     def rate_range(self) -> tuple[float, float]:
@@ -175,8 +181,8 @@ class ScenarioFindings:
         rival = self.find(RIVAL)
         if not (rival and rival.rate and rival.cores and finding.rate and finding.cores):
             return None
-        best = rival.rate if finding is rival else max(rival.rate, rival.better_rate or 0)
-        return finding.rate / finding.cores / (best / rival.cores)
+        best = max(rival.ceiling if rival.is_coarse else rival.rate, rival.better_rate or 0)
+        return 1.0 if finding is rival else finding.rate / finding.cores / (best / rival.cores)
 
     def lead_range(self, finding: Finding) -> tuple[float, float] | None:
         """Return the least and the most that the lead may be, given the ranges of both capacities."""
@@ -187,11 +193,12 @@ class ScenarioFindings:
         return ours[0] / theirs[1], ours[1] / theirs[0]
 
     def lead_bound(self, finding: Finding) -> str:
-        """Return the words that qualify a lead when either frontend's own limit was not reached."""
+        """Return the words that qualify a lead when either frontend's own limit was not found."""
         rival = self.find(RIVAL)
+        may_be_more = finding.is_lower_bound or finding.is_coarse or (rival and rival.is_coarse)
         if rival and rival.is_lower_bound:
-            return "roughly" if finding.is_lower_bound else "at most"
-        return "at least" if finding.is_lower_bound else ""
+            return "roughly" if may_be_more else "at most"
+        return "at least" if may_be_more else ""
 
     def is_tie(self, finding: Finding) -> bool:
         """Whether the difference from stock with fastokens is within the noise."""

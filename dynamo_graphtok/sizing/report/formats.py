@@ -27,9 +27,11 @@ def times(ratio: float | None) -> str:
 
 
 def held(finding: Finding | None) -> str:
-    """Format a capacity, with a sign if it is only a lower bound."""
+    """Format a capacity: with a sign if it is only a lower bound, and as a range after a coarse search."""
     if not (finding and finding.run.trials):
         return UNKNOWN
+    if finding.is_coarse and not finding.is_lower_bound:
+        return f"{number(finding.rate)}–{number(finding.ceiling)}"
     return "≥ " * bool(finding.rate and finding.is_lower_bound) + number(finding.rate or 0)
 
 

@@ -132,6 +132,25 @@ def test_a_lead_over_a_rival_that_the_workers_held_back_is_an_upper_bound(report
     assert "holds at most 2.00x" in text and "| ≤ 2.00x |" in text
 
 
+@pytest.mark.parametrize(
+    ("coarse", "row"), [(0, "| 800 | 400–640 | ≥ 1.25x |"), (1, "| 800–1,280 | 400 | ≥ 2.00x |")]
+)
+def test_a_coarse_search_gives_a_range_and_the_least_lead(report, coarse, row):
+    runs = [run("stock-fastokens", 400), run("graphtok-gpu", 800)]
+    failure, success = runs[coarse]["trials"]
+    failure["rate"] = 1.6 * success["rate"]
+    runs[coarse]["saturation"]["rate"] = 2 * success["rate"]
+    text = report(runs)[1]
+    assert row in text and "holds at least" in text and "over 25% between the pass and the failure" in text
+
+
+@pytest.mark.parametrize(("repeats", "is_unsteady"), [([800, 900], False), ([700, 900], True)])
+def test_a_machine_whose_speed_moved_gets_a_caution(report, repeats, is_unsteady):
+    ours = run("graphtok-cpu", 800)
+    ours["repeats"] = [ours["saturation"] | {"rate": each} for each in repeats]
+    assert ("whose speed is steady" in report([ours])[1]) == is_unsteady
+
+
 def test_a_pass_above_saturation_does_not_count(report):
     lucky = run("graphtok-cpu", 973)
     lucky["saturation"]["rate"] = lucky["warm_up"]["rate"] = 848
