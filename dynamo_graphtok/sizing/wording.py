@@ -1,5 +1,6 @@
 """Name frontends and kinds of traffic, in the same words for progress lines and reports."""
 
+from .options import TRACELAB
 from .results import CapacityRun, FrontendSettings, StepSummary, Trial
 from .workload.traffic import Traffic
 
@@ -19,7 +20,7 @@ def frontend_name(frontend: str) -> str:
 
 def context_name(context: int | str) -> str:
     if isinstance(context, str):
-        return "TraceLab contexts" if context == "tracelab" else context
+        return "TraceLab contexts" if context == TRACELAB else context
     return f"{context / 1e6:g}M tokens" if context >= 1e6 else f"{context / 1e3:g}k tokens"
 
 

@@ -16,9 +16,9 @@ from ..errors import SizingError
 from ..loadgen.pool import LocustPool, raise_file_limit
 from ..loadgen.target import Target
 from ..loadgen.trials import TrialRunner
-from ..options import FRONTENDS, MAX_CONTEXT, WorkerMode
+from ..options import FRONTENDS, MAX_CONTEXT, TRACELAB, WorkerMode
 from ..results import FrontendSettings, Probe
-from ..workload.distributions import MEAN_OUTPUT_TOKENS, MEDIAN_OUTPUT_TOKENS, TRACELAB
+from ..workload.distributions import LONGEST_OUTPUT_TOKENS, MEAN_OUTPUT_TOKENS, MEDIAN_OUTPUT_TOKENS
 from ..workload.traffic import Traffic
 from .servers import Cores, LocalDeployment, ServerUnderTest
 
@@ -163,11 +163,11 @@ class LoadedFrontend:
     def _play(self, tokens: int | None) -> None:
         if (scenario := self._scenario) and scenario.workers:
             tokens = tokens or scenario.traffic.output_tokens
-            longest = TRACELAB["output_tokens"]["0.5" if isinstance(scenario.context, int) else "1"]
+            longest = MEDIAN_OUTPUT_TOKENS if isinstance(scenario.context, int) else LONGEST_OUTPUT_TOKENS
             self.server.play(
                 scenario.traffic.tokenizer, tokens or longest, scenario.workers, scenario.token_ms
             )
-            usual = MEAN_OUTPUT_TOKENS if scenario.context == "tracelab" else MEDIAN_OUTPUT_TOKENS
+            usual = MEAN_OUTPUT_TOKENS if scenario.context == TRACELAB else MEDIAN_OUTPUT_TOKENS
             self.runner.lead_in = (tokens or usual) * scenario.token_ms / 1000
 
     def opening_seconds(self, scenario: Scenario, conversations: int, cold_rate: float) -> float:

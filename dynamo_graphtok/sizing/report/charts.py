@@ -24,6 +24,10 @@ def _series(finding: Finding, scenarios: Sequence[ScenarioFindings]) -> str:
     return f"c{list(order).index(finding.frontend) % 7}"
 
 
+def _fastest_first(scenario: ScenarioFindings) -> list[Finding]:
+    return sorted(scenario.findings, key=lambda finding: -(finding.rate or 0))
+
+
 def _caption(findings: Sequence[Finding]) -> str:
     cores = {finding.cores for finding in findings}
     where = f" on {counted(count, 'core')}" if len(cores) == 1 and (count := cores.pop()) else ""
@@ -39,7 +43,7 @@ def overview(scenarios: Sequence[ScenarioFindings]) -> str:
     for scenario in scenarios:
         y += _ROW + 6
         marks.append(f'<text class="strong" x="12" y="{y}">{escape(scenario.name)}</text>')
-        for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
+        for finding in _fastest_first(scenario):
             y, length = y + _ROW, (finding.rate or 0) * scale
             ratio = lead(scenario, finding)
             value = held(finding) if ratio == UNKNOWN else f"{held(finding)} ({ratio})"
@@ -57,7 +61,7 @@ def capacities(scenario: ScenarioFindings, fleet: FleetComparison, assumptions: 
     """Draw a bar for each frontend's capacity, with a whisker for its range, and its cost for the fleet."""
     longest = max((finding.rate_range[1] for finding in scenario.findings if finding.rate), default=1)
     rows = []
-    for finding in sorted(scenario.findings, key=lambda finding: -(finding.rate or 0)):
+    for finding in _fastest_first(scenario):
         value, whisker = "no rate passed" if finding.failed else "no trial", ""
         if finding.rate:
             value = f"<b>{held(finding)} req/s</b>"

@@ -10,6 +10,7 @@ from dynamo_graphtok.paths import data_folder
 _FIGURES = json.loads((data_folder("load") / "traffic.json").read_bytes())
 TRACELAB, BURSTS = _FIGURES["tracelab"], _FIGURES["bursts"]
 MEDIAN_OUTPUT_TOKENS = TRACELAB["output_tokens"]["0.5"]
+LONGEST_OUTPUT_TOKENS = TRACELAB["output_tokens"]["1"]
 COLD_SHARE = round(TRACELAB["cold_start_share"] + TRACELAB["compaction_share"], 4)
 STEP_SECONDS = TRACELAB["step_seconds_mean"]
 
