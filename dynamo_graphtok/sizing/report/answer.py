@@ -80,18 +80,17 @@ def _cost(fleet: FleetComparison, assumptions: Assumptions) -> str:
     def monthly(hourly: float | None) -> str:
         return money((hourly or 0) * _HOURS_A_MONTH, assumptions.currency)
 
-    text = (
-        f"{monthly(best.cost)} a month"
-        + ", at placeholder prices" * bool(assumptions.placeholder_prices)
-        + "."
-    )
+    def bill(order: Order) -> str:
+        return monthly(order.cost) + " or less" * order.finding.may_hold_more
+
+    text = f"{bill(best)} a month" + ", at placeholder prices" * bool(assumptions.placeholder_prices) + "."
     stock, runner_up = fleet.find(RIVAL), next(iter(fleet.orders[1:]), None)
     other = stock if stock and stock is not best else runner_up
     if not (other and other.cost):
         return text
     gpu = other.gpus * assumptions.prices.gpu
     reason = f", of which {monthly(gpu)} is for its share of GPUs" if gpu else ""
-    return f"{text} {other.finding.name} would cost {monthly(other.cost)}{reason}."
+    return f"{text} {other.finding.name} would cost {bill(other)}{reason}."
 
 
 def _comparison(scenario: ScenarioFindings, chosen: Finding) -> str:

@@ -79,6 +79,10 @@ class Finding:
         return bool(self.rate and self.failed and self.ceiling > _WIDE_GAP * self.rate)
 
     @property
+    def may_hold_more(self) -> bool:
+        return self.is_lower_bound or self.is_coarse
+
+    @property
     def rate_range(self) -> tuple[float, float]:
         """Where the capacity lies: from the pass to the failure or saturation, widened by the noise."""
         return (self.rate or 0) * (1 - self.noise), max(self.ceiling, self.better_rate or 0) * (
@@ -195,7 +199,7 @@ class ScenarioFindings:
     def lead_bound(self, finding: Finding) -> str:
         """Return the words that qualify a lead when either frontend's own limit was not found."""
         rival = self.find(RIVAL)
-        may_be_more = finding.is_lower_bound or finding.is_coarse or (rival and rival.is_coarse)
+        may_be_more = finding.may_hold_more or (rival and rival.is_coarse)
         if rival and rival.is_lower_bound:
             return "roughly" if may_be_more else "at most"
         return "at least" if may_be_more else ""

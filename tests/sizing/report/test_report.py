@@ -142,6 +142,8 @@ def test_a_coarse_search_gives_a_range_and_the_least_lead(report, coarse, row):
     runs[coarse]["saturation"]["rate"] = 2 * success["rate"]
     text = report(runs)[1]
     assert row in text and "holds at least" in text and "over 25% between the pass and the failure" in text
+    bills = re.search(r"\*\*Cost\.\*\* (.*) a month.* Stock with fastokens would cost (.*)\.", text).groups()
+    assert [bill.endswith(" or less") for bill in bills] == [coarse == 1, coarse == 0]
 
 
 @pytest.mark.parametrize(("repeats", "is_unsteady"), [([800, 900], False), ([700, 900], True)])
