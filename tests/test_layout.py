@@ -17,7 +17,7 @@ PACKAGE = "dynamo_graphtok"
 # Each may import only those after it.
 LAYERS = [
     *("__main__", "cli", "sizing", "bench", "local", "vllm", "frontend", "chat", "inputs"),
-    *("__init__", "tokenizer", "machine", "memory", "paths", "errors"),
+    *("__init__", "tokenizer", "machine", "paths", "errors"),
 ]
 SERVING = {"aiohttp", "dynamo", "httptools", "multidict", "prometheus_client", "uvloop", "vllm", "yarl"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -17,8 +17,8 @@ from dynamo_graphtok.chat.rendering import ChatTemplate
 from dynamo_graphtok.frontend.apis.base import UNREADABLE
 from dynamo_graphtok.frontend.apis.chat import CHAT
 from dynamo_graphtok.frontend.compat.switches import Switches
-from dynamo_graphtok.frontend.server.history import History
-from dynamo_graphtok.frontend.server.turn import RenderOptions, Turn, plain_prompt
+from dynamo_graphtok.frontend.prompt.history import History
+from dynamo_graphtok.frontend.prompt.turn import RenderOptions, Turn, plain_prompt
 from dynamo_graphtok.inputs.requests import ChatBody
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.text import first_difference

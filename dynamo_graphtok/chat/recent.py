@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from .rendering.template import TemplateOutput
+from .rendering.compiler.template import TemplateOutput
 from .rendering.tools import Tools
 
 _SUPERSEDED = 0.75  # a turn that shares more of its messages with a newer one is dropped

@@ -10,7 +10,7 @@ import numpy as np
 
 from dynamo_graphtok.errors import InputError
 
-from .rendering.conversation import Message
+from .rendering.resume.conversation import Message
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

@@ -16,10 +16,10 @@ from dynamo_graphtok.tokenizer.text import Ids
 from .files import read_chat_files
 from .outcomes import HandOver, Refusal
 from .recent import RecentTurns
-from .rendering.conversation import Conversation, Message, Messages
-from .rendering.jinja import TRANSFORMERS
-from .rendering.template import NOTHING, Template
+from .rendering.compiler.template import NOTHING, Template
+from .rendering.resume.conversation import Conversation, Message, Messages
 from .rendering.tools import Tools
+from .rendering.transformers import TRANSFORMERS
 from .template_data import plain, shown_message, snapshots, tool_schema
 
 HISTORY_BYTES = 512 << 20

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from vllm.renderers import hf
 
-from dynamo_graphtok.chat.rendering.conversation import Conversation, Message, Messages
+from dynamo_graphtok.chat.rendering.resume.conversation import Conversation, Message, Messages
 from dynamo_graphtok.chat.tokenizer import ChatTokenizer
 from dynamo_graphtok.errors import UnsupportedChat
 from dynamo_graphtok.tokenizer import Tokenizer

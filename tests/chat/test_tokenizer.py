@@ -31,8 +31,8 @@ from tests.chat.rendering.cases import (
     with_parsed_arguments,
 )
 from tests.chat.rendering.expressions import DATA, SNIPPETS
+from tests.chat.rendering.resume.test_resume import AROUND, SLY
 from tests.chat.rendering.sample import SAMPLE, chosen
-from tests.chat.rendering.test_resume import AROUND, SLY
 from tests.support.families import folder
 from tests.support.templates import trl_templates
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dynamo_graphtok.tokenizer.spans import Section
 
-from .body import MARK, SharedText
+from .ranges.body import MARK, SharedText
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _SHORTEST_SHARED = 512  # shorter text is cheaper to copy than to give a section of its own

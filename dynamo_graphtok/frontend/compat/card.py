@@ -9,7 +9,7 @@ import msgspec
 
 from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.rendering import builtin_template
-from dynamo_graphtok.chat.rendering.layouts.piecewise import piecewise_tokens
+from dynamo_graphtok.chat.rendering.dynamo.layouts.piecewise import piecewise_tokens
 from dynamo_graphtok.tokenizer.files import RANKS_FILE
 from dynamo_graphtok.tokenizer.reference import is_kimi
 

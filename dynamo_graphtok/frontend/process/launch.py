@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from ..server.relay import LOOPBACK
+from ..handover.relay import LOOPBACK
 from .budget import ReplicaPlan
 from .children import Child
 

@@ -7,11 +7,11 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Metric, generate_latest
 
 from ..compat.switches import route
-from ..server.peers import answers
-from ..server.relay import Upstream
-from ..server.request_metrics import RequestMetrics
+from ..handover.relay import Upstream
+from ..metrics.requests import RequestMetrics
+from ..metrics.totals import MetricTotals
+from ..models.peers import answers
 from .shared_port import Lane
-from .totals import MetricTotals
 
 _HEALTH_SECONDS = 0.5  # a probe waits for one second
 _METRICS_SECONDS = 3

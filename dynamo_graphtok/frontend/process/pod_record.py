@@ -20,7 +20,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from ..server.relay import LOOPBACK, proxy_session, relay
+from ..handover.relay import LOOPBACK, proxy_session, relay
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from typing import Any
 from dynamo.frontend import main as dynamo_main
 
 from ..compat.switches import Switches
+from ..handover.relay import Upstream, reserve_port
+from ..models.peers import Peers, catch_up
 from ..options import FrontendOptions
 from ..server.http import Server
-from ..server.peers import Peers, catch_up
-from ..server.relay import Upstream, reserve_port
 from .budget import ReplicaPlan
 from .children import CANNOT_START, is_restarted, supervised
 from .direct_discovery import bypass_proxy

@@ -11,8 +11,8 @@ from functools import partial
 from aiohttp import web
 
 from ..compat.switches import Switches
-from ..server.peers import catch_up
-from ..server.relay import LOOPBACK, Upstream, reserve_port
+from ..handover.relay import LOOPBACK, Upstream, reserve_port
+from ..models.peers import catch_up
 from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
 from .launch import Commands, Role, start_verifier

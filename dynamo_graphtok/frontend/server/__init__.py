@@ -1,1 +1,1 @@
-"""One replica's HTTP server: admission, the request path, hand-overs and metrics."""
+"""One replica's HTTP server: its connections, its queue and a request's path."""

@@ -11,7 +11,7 @@ from aiohttp import web, web_protocol
 from aiohttp.http import HttpProcessingError
 from aiohttp.http_parser import HttpRequestParserPy
 
-from .relay import HEADER_LIMITS, LOOPBACK, proxy_session
+from ..handover.relay import HEADER_LIMITS, LOOPBACK, proxy_session
 
 if TYPE_CHECKING:
     from .http2 import Http2Bridge

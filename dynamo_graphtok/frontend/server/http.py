@@ -22,18 +22,18 @@ from ..apis.messages import COUNT_TOKENS, MESSAGES
 from ..apis.responses import INPUT_TOKENS, RESPONSES
 from ..compat.failures import KINDS, OVERLOADED
 from ..compat.switches import Switches, route
+from ..handover.relay import LOOPBACK, Upstream, relay
+from ..handover.stock import StockFrontend, model_of
+from ..metrics.replica import Metrics
+from ..models.peers import BUSY_THRESHOLD_PATH, Peers
+from ..models.registry import ModelRegistry
 from ..options import FrontendOptions
+from ..prompt.history import History
 from . import counting
 from .admission import Place, Queue
 from .connection import Connection, Http2Clients, upgrade
 from .gate import Gate
-from .handover import StockFrontend, model_of
-from .history import History
-from .metrics import Metrics
 from .path import RequestPath
-from .peers import BUSY_THRESHOLD_PATH, Peers
-from .registry import ModelRegistry
-from .relay import LOOPBACK, Upstream, relay
 
 STOCK_METRICS_PATH = "/metrics/stock"
 _DRAIN_POLL_SECONDS = 0.05

@@ -20,8 +20,8 @@ from h2.settings import SettingCodes
 from multidict import CIMultiDict
 from yarl import URL
 
+from ..handover.relay import end_to_end
 from .connection import Http2Clients
-from .relay import end_to_end
 
 _STREAM_WINDOW_BYTES = 1 << 20
 _CONNECTION_WINDOW_BYTES = 16 << 20  # bounds the bodies that one connection has waiting here

@@ -10,20 +10,20 @@ from aiohttp import web
 from dynamo_graphtok.chat.outcomes import HandOver
 
 from ..apis.base import UNREADABLE, Api, Reply
-from ..apis.for_stock import for_stock
 from ..compat import headers as dynamo_headers
 from ..compat.switches import Switches
 from ..compat.worker_request import ask_for_interval, check_budget
+from ..handover.for_stock import for_stock
+from ..handover.relay import relay
+from ..handover.stock import StockFrontend, model_of, with_ids, with_last_turn
+from ..metrics.replica import Metrics
+from ..metrics.requests import RequestRecord
+from ..models.registry import ModelRegistry
+from ..prompt.history import History
+from ..prompt.turn import TokenizedPrompt, Turn
+from ..reply.delivery import Delivery
 from .admission import Place, Queue
-from .delivery import Delivery
 from .gate import Gate
-from .handover import StockFrontend, model_of, with_ids, with_last_turn
-from .history import History
-from .metrics import Metrics
-from .registry import ModelRegistry
-from .relay import relay
-from .request_metrics import RequestRecord
-from .turn import TokenizedPrompt, Turn
 
 _NOT_IN_A_HEADER = re.compile(r"[^\w.-]", re.ASCII)
 _LEFT_OUT_CHARACTERS = 512

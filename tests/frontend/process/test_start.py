@@ -70,7 +70,7 @@ def test_an_untested_minor_release_of_dynamo_needs_a_flag(tmp_path):
 
 def test_a_card_that_cannot_be_read_ends_the_frontend():
     program = (
-        "from dynamo_graphtok.frontend.server import registry\n"
+        "from dynamo_graphtok.frontend.models import registry\n"
         "from dynamo_graphtok.frontend.process.main import main\n"
         "registry.read_card = lambda _: {}['renamed_field']\n"
         "main()"

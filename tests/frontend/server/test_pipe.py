@@ -8,8 +8,8 @@ import pytest
 import uvloop
 from aiohttp import web
 
+from dynamo_graphtok.frontend.handover.relay import LOOPBACK
 from dynamo_graphtok.frontend.server.connection import Connection, upgrade
-from dynamo_graphtok.frontend.server.relay import LOOPBACK
 from tests.support.raw import WEBSOCKET_OPENING
 
 

@@ -1,0 +1,1 @@
+"""Compile a Jinja template to a Python function."""

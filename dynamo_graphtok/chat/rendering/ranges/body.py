@@ -1,0 +1,149 @@
+"""Let a template work on a request's long strings without building them.
+
+`Body.text` stands in for a long JSON string with a placeholder: a short `str` that says where the string
+lies in the request's body. Placeholders are concatenated and joined like any text, and in the prompt's plan
+they become ranges of the body. Whatever looks inside a text calls `resolved` first, or one of the functions
+in `trimming`, which cut a range without losing it.
+
+A placeholder is a number between two lone surrogates. Valid JSON cannot spell one, so no client can forge it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import msgspec
+
+from dynamo_graphtok.tokenizer.spans import VERBATIM, Section
+
+from ...outcomes import Refusal
+
+MARK = "\ud800"
+# The number is `start << START_SHIFT | end`, from the origin, where `start` may have the flag `VERBATIM`.
+# A negative number names a `SharedText`.
+START_SHIFT = 32
+END_MASK = (1 << START_SHIFT) - 1
+ESCAPED_RANGES = range(VERBATIM << START_SHIFT)  # the numbers whose range is the inside of a JSON string
+SHORTEST_RANGE = 96  # a shorter string costs less as a literal
+LONGEST_ESCAPE = 6  # the bytes of `\u0041`
+
+# It finds every placeholder for a range, and at worst also digits between two other placeholders.
+RANGE = re.compile(f"{MARK}[0-9]+{MARK}")
+
+_decode_text = msgspec.json.Decoder(str).decode
+
+# A `Raw` does not say where it lies, and asking through the buffer protocol costs three times as much as
+# reading the pointer from its C struct. The check at the end of this module guards the struct's layout.
+_RAW_POINTER = object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)
+_word_at = ctypes.c_size_t.from_address
+
+
+class SharedText(NamedTuple):
+    """Literal text that many prompts hold, such as rendered tools."""
+
+    text: str
+    section: Section
+
+
+class Body:
+    """One request's JSON, which the placeholders in its messages refer to.
+
+    Args:
+        data: The buffer that msgspec decoded.
+        origin: The offset from which ranges count, so that those of one turn serve the next.
+
+    Example:
+        >>> data = b'["' + b"a" * 100 + b'"]'
+        >>> body = Body(data)
+        >>> text = body.text(msgspec.json.decode(data, type=list[msgspec.Raw])[0])
+        >>> body.resolve(f"<{text}>") == "<" + "a" * 100 + ">"
+        True
+    """
+
+    __slots__ = ("_address", "_room", "_texts", "data", "origin", "shared", "view")
+
+    def __init__(self, data: bytes | bytearray | memoryview, origin: int = 0) -> None:
+        self.data, self.origin = data, origin
+        self.view = memoryview(data)[origin:]
+        self.shared: Mapping[int, SharedText] = {}
+        self._address = _address(data) + origin
+        self._room = min(len(self.view), VERBATIM)
+        self._texts: dict[str, str] = {}
+
+    @staticmethod
+    def offset(data: bytes | bytearray | memoryview, raw: msgspec.Raw) -> int:
+        """Return where `raw`, which was decoded from `data`, starts in it."""
+        return _word_at(id(raw) + _RAW_POINTER).value - _address(data)
+
+    def text(self, raw: msgspec.Raw) -> str:
+        """Return a JSON string's text, or a placeholder for it. Raises `msgspec.ValidationError`."""
+        if (size := len(raw) - 2) >= SHORTEST_RANGE and type(raw) is msgspec.Raw:
+            start = _word_at(id(raw) + _RAW_POINTER).value - self._address + 1
+            if 0 < start < self._room - size and self.view[start - 1] == 0x22:
+                return f"\ud800{start << START_SHIFT | start + size}\ud800"
+        return _decode_text(raw)
+
+    def resolve(self, value: Any) -> Any:
+        """Return `value` with the real text for each placeholder, in lists and dicts too."""
+        if type(value) is str:
+            if MARK not in value:
+                return value
+            if (text := self._texts.get(value)) is None:
+                parts = value.split(MARK)
+                for index in range(1, len(parts), 2):
+                    number = int(parts[index])
+                    if number < 0:
+                        parts[index] = self.shared[number].text
+                    else:
+                        parts[index] = self._decoded(number >> START_SHIFT, number & END_MASK)
+                text = self._texts[value] = parts[1] if parts[::2] == ["", ""] else "".join(parts)
+            return text
+        if type(value) is dict:
+            return {key: self.resolve(inner) for key, inner in value.items()}
+        return list(map(self.resolve, value)) if isinstance(value, list) else value
+
+    def _decoded(self, start: int, end: int) -> str:
+        try:
+            if start >= VERBATIM:
+                return str(self.view[start - VERBATIM : end], "utf-8")
+            return _decode_text(b"".join((b'"', self.view[start:end], b'"')))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Refusal(400, f"A string of the request is not valid JSON: {error}") from None
+
+    def range(self, start: int, end: int) -> str:
+        """Return a placeholder for a range, or its text if it is short."""
+        if end - start % VERBATIM < SHORTEST_RANGE:
+            return self._decoded(start, end)
+        return f"{MARK}{start << START_SHIFT | end}{MARK}"
+
+
+CURRENT: ContextVar[Body | None] = ContextVar("body", default=None)  # that of the rendering under way
+
+
+def _address(data: bytes | bytearray | memoryview) -> int:
+    whole = msgspec.Raw(data)
+    return _word_at(id(whole) + _RAW_POINTER).value
+
+
+def bounds(number: int) -> tuple[int, int]:
+    """Return the start and the end of the range that a placeholder's number stands for."""
+    return number >> START_SHIFT, number & END_MASK
+
+
+def resolved(value: Any) -> Any:
+    """`Body.resolve` for the rendering under way."""
+    body = CURRENT.get()
+    return body.resolve(value) if body else value
+
+
+def _check_layout() -> None:
+    data = b"[0, 1]"
+    if Body.offset(data, msgspec.json.decode(data, type=list[msgspec.Raw])[1]) != data.index(b"1"):
+        raise ImportError(f"msgspec {msgspec.__version__} lays out `Raw` in a way that is not supported")
+
+
+_check_layout()

@@ -1,0 +1,1 @@
+"""Passing a request to the stock Dynamo frontend that runs beside this one."""

@@ -1,0 +1,246 @@
+"""The models that Dynamo has discovered, each with its preprocessor or the reason why it has none."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from dynamo._core import Context
+from dynamo.llm import PythonAsyncEngine
+from multidict import CIMultiDictProxy
+
+from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.rendering import ChatTemplate
+from dynamo_graphtok.chat.replies import ReplyFormat
+from dynamo_graphtok.errors import DeviceError, TokenizerFileError, Uncovered
+from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.memory import release_memory, trim_heap
+from dynamo_graphtok.tokenizer.stats import Stats
+
+from ..apis.base import UnknownModel
+from ..compat.card import Card, read_card
+from ..compat.headers import TRACE_HEADERS, request_id
+from ..compat.switches import Switches
+from ..handover.relay import Upstream
+from ..metrics.replica import Metrics
+from ..options import FrontendOptions
+from ..prompt.preprocessor import Preprocessor
+from ..reply.pacing import Pace
+from .listing import ModelListing
+from .lora import AdapterBases, with_adapter
+from .peers import Peers
+from .stand_in import Consultations
+
+logger = logging.getLogger(__name__)
+
+_VERIFIER_START_SECONDS = 10
+_ARRIVAL_SECONDS = 60
+_POLL_SECONDS = 0.1
+_RELEASE_SECONDS = 0.5  # for Dynamo to drop the rest of a model
+_LISTING_SECONDS = 1  # from the end of a model's loading until Dynamo lists it, at the most
+_WARM_UP_TEXT = b"def warm_up(tokens: int = 1024) -> None: ...\n" * 1024
+
+
+def _on_new_thread(function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+    """The tokenizer libraries keep caches for each thread, and free them only when it ends."""
+    thread = ThreadPoolExecutor(1, "graphtok-load")
+    result = asyncio.wrap_future(thread.submit(function, *arguments))
+    thread.shutdown(wait=False)
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class WorkerSet:
+    """The workers that serve a model with one card. Dynamo holds this for as long as there are any."""
+
+    model: Preprocessor | str  # or the reason for handing over all of its requests
+    tokenizer: "SharedTokenizer | None" = None
+
+
+class ModelRegistry:
+    """Loads each model as Dynamo finds it. `on_fatal` is called if one cannot be served as was asked."""
+
+    def __init__(
+        self,
+        options: FrontendOptions,
+        switches: Switches,
+        dynamo: Upstream,
+        peers: Peers,
+        metrics: Metrics,
+        on_fatal: Callable[[], None],
+    ) -> None:
+        self._options, self._switches, self._metrics, self._on_fatal = options, switches, metrics, on_fatal
+        self.listing, self._peers = ModelListing(dynamo), peers
+        self._loading: list[list[str]] = []  # each model's names
+        self._consultations = Consultations(dynamo, switches.metadata_prefix)
+        self._adapters = AdapterBases()
+        self._by_name: dict[str, list[weakref.ref[WorkerSet]]] = {}
+        self._tokenizers: weakref.WeakValueDictionary[str, SharedTokenizer] = weakref.WeakValueDictionary()
+        self._one_at_a_time = asyncio.Lock()
+        self._loaded_any, self._loop = False, asyncio.get_running_loop()
+        metrics.stats_by_model = self._stats
+
+    @property
+    def warming(self) -> bool:
+        """Whether the first model is still loading. Later ones do not stop the others being served."""
+        return self._one_at_a_time.locked() and not self._loaded_any
+
+    def preprocessors(self) -> list[Preprocessor]:
+        sets = {each: None for name in [*self._by_name] for each in self._worker_sets(name)}
+        return [each.model for each in sets if isinstance(each.model, Preprocessor)]
+
+    def _stats(self) -> dict[str, Stats]:
+        return {model.card.name: model.tokenizer.stats() for model in self.preprocessors()}
+
+    def _worker_sets(self, name: str) -> list[WorkerSet]:
+        references = self._by_name.get(name, [])
+        alive = [each for reference in references if (each := reference())]
+        if not alive:
+            self._by_name.pop(name, None)
+        elif len(alive) < len(references):
+            references[:] = map(weakref.ref, alive)
+        return alive
+
+    async def choose(
+        self, name: str, headers: CIMultiDictProxy[str], endings: contextlib.AsyncExitStack
+    ) -> tuple[Preprocessor, Any]:
+        """Return the preprocessor for a request, and the context to route it with.
+
+        Raises:
+            Refusal: There is no such model, or it is not ready.
+            HandOver: Only stock Dynamo serves it.
+        """
+        # This comes first: any call into Dynamo frees the sets that it has dropped.
+        context = Context(request_id(headers))
+        is_listed = await self.listing.has(name) or await self._arrives(name)
+        switches = self._switches
+        is_traced = switches.exports_traces or (
+            switches.logs_traces and any(map(headers.__contains__, TRACE_HEADERS))
+        )
+        if not (sets := self._worker_sets(name)):
+            return await self._choose_adapter(name, headers, endings, None if is_traced else context)
+        chosen = sets[0]
+        if is_traced or len(sets) > 1 or not is_listed:
+            advice = await endings.enter_async_context(self._consultations.ask(name, headers))
+            chosen, context = advice.model, advice.context
+        if isinstance(chosen.model, str):
+            raise HandOver(chosen.model)
+        return chosen.model, context
+
+    async def _choose_adapter(
+        self, name: str, headers: CIMultiDictProxy[str], endings: contextlib.AsyncExitStack, context: Any
+    ) -> tuple[Preprocessor, Any]:
+        """As `choose`, for a name that no factory was called for. Without `context`, Dynamo makes one."""
+        if not await self.listing.has(name, fresh=True):
+            self._adapters.forget(name)
+            raise UnknownModel(name)
+        if not self._adapters.may_have(name, self.preprocessors()):
+            raise HandOver("worker")  # Dynamo has no hook for workers that take text
+        if context is None or (base := self._adapters.recent(name)) is None:
+            try:
+                advice = await endings.enter_async_context(self._consultations.ask(name, headers))
+            except HandOver:
+                self._adapters.note(name, None)
+                raise
+            base, context = advice.model, advice.context
+            if isinstance(base.model, Preprocessor) and len(self._worker_sets(base.model.card.name)) == 1:
+                self._adapters.note(name, base)
+        if isinstance(base.model, str):
+            raise HandOver(base.model)
+        return with_adapter(base.model, name), context
+
+    async def _arrives(self, name: str) -> bool:
+        """Wait for a model that is loading, or that another process has: a client may have seen it listed."""
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        while time.monotonic() < deadline and (
+            any(name in names for names in self._loading) or await self._peers.have(name)
+        ):
+            is_listed = await self.listing.has(name)
+            await asyncio.sleep(_POLL_SECONDS)  # Dynamo lists a model a moment before it can route to it
+            if is_listed:
+                return True
+        return False
+
+    async def factory(self, _instance: Any, published: Any, router: Any) -> PythonAsyncEngine:
+        """Dynamo's `chat_engine_factory`. It lists the model only once this has returned."""
+        names = [published.name(), *(json.loads(published.to_json_str()).get("aliases") or ())]
+        self._loading.append(names)
+        async with self._one_at_a_time:
+            try:
+                workers = await _on_new_thread(self._load, published, router)
+            except (HandOver, Uncovered, TokenizerFileError) as error:
+                logger.warning("Stock Dynamo will serve every request for %s: %s", names[0], error)
+                workers = WorkerSet(error.reason if isinstance(error, HandOver) else "tokenizer")
+            except Exception as error:
+                if isinstance(error, DeviceError):
+                    logger.error("Cannot use --graphtok-device %s: %s", self._options.device, error)
+                else:
+                    logger.exception(
+                        "Cannot read the card of %s: this Dynamo or its worker may be too new", names[0]
+                    )
+                self._on_fatal()
+                raise
+            finally:
+                self._loop.call_later(_LISTING_SECONDS, self._loading.remove, names)
+            self._loaded_any = True
+        for name in names:
+            self._by_name.setdefault(name, []).append(weakref.ref(workers))
+        return PythonAsyncEngine(
+            functools.partial(self._consultations.hook, workers), asyncio.get_running_loop()
+        )
+
+    def _load(self, published: Any, router: Any) -> WorkerSet:
+        card = read_card(published)
+        parsers = {name: card.runtime[name] for name in ("tool_call_parser", "reasoning_parser")}
+        template = ChatTemplate(card.template, card.template_tokens)
+        if (shared := self._tokenizers.get(card.tokenizer_checksum)) is None:
+            shared = self._tokenizers[card.tokenizer_checksum] = SharedTokenizer(card, self._options)
+            weakref.finalize(shared, self._release_soon).atexit = False
+        tokenizer, pace = shared.tokenizer, Pace(self._options.merge_ms / 1000)
+        stats = tokenizer.stats()
+        logger.info("%s is tokenized by the %s engine. %s", card.name, stats.engine, stats.detail)
+        replies = ReplyFormat(tokenizer.model.decoder, **parsers) if ReplyFormat.supports(**parsers) else None
+        if replies is None:
+            logger.warning("Stock Dynamo will read the replies of %s, with %s", card.name, parsers)
+        model = Preprocessor(card, template, tokenizer, replies, router, pace, self._metrics, self._switches)
+        trim_heap()
+        return WorkerSet(model, shared)
+
+    def _release_soon(self) -> None:
+        """Free a tokenizer that has been let go, on any thread. Full collections are too rare to wait for."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._loop.call_later, _RELEASE_SECONDS, release_memory)
+
+
+class SharedTokenizer:
+    """A warm tokenizer, which is closed when this is let go. Adapters and fine-tunes share one."""
+
+    def __init__(self, card: Card, options: FrontendOptions) -> None:
+        self.tokenizer = Tokenizer.from_pretrained(
+            card.tokenizer_folder,
+            options.device,
+            gpu_min_bytes=options.gpu_min_bytes,
+            gpu_memory_bytes=options.gpu_memory_bytes,
+            cache_bytes=0,  # the history keeps the ids
+            verify_share=options.verify_share,
+        )
+        weakref.finalize(self, self.tokenizer.close)
+        self.tokenizer.encode(_WARM_UP_TEXT, False, cache=False)
+        if options.verify_share:
+            self._wait_for_verifier()
+
+    def _wait_for_verifier(self) -> None:
+        """Its process loads the reference, which would otherwise compete with the first requests."""
+        deadline = time.monotonic() + _VERIFIER_START_SECONDS
+        while time.monotonic() < deadline:
+            stats = self.tokenizer.stats()
+            if stats.verified or stats.engine == "reference":
+                return
+            time.sleep(0.02)

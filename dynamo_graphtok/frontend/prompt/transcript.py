@@ -1,0 +1,135 @@
+"""A request's messages, each parsed from the body only when something reads it."""
+
+import bisect
+import sys
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from ..apis.base import Message
+from .excerpt import Excerpt
+
+Convert = Callable[..., Iterator[tuple[int, list[Message]]]]  # `ApiRequest.groups`, for one request
+
+_PAIR_BYTES = 120
+
+
+class Outline(NamedTuple):
+    """Where a conversation's messages lie in a body, counted from the start of its first element.
+
+    A group is a run of the list's elements that converts to messages by itself. In chat completions each
+    element is one group and one message.
+    """
+
+    starts: "array[int]"  # of each element
+    ends: "array[int]"
+    first_elements: "array[int]"  # of each group, and then the number of elements
+    first_messages: "array[int]"  # of each group, and then the number of messages
+    added_tools: list[tuple[int, bytes]]  # the JSON of the tools that elements define, after their group
+    first_media: list[int]  # the first message that has media, if any does
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(sys.getsizeof, self)) + sum(len(tools) + _PAIR_BYTES for _, tools in self.added_tools)
+
+    def groups_before(self, position: int) -> int:
+        """Count the groups before the last one that starts by `position`."""
+        last_element = bisect.bisect_right(self.starts, position) - 1
+        return bisect.bisect_right(self.first_elements, last_element) - 1
+
+    def group_start(self, group: int) -> int:
+        return self.starts[self.first_elements[group]]
+
+    def cut(self, groups: int) -> "Outline":
+        """Return a copy that has only the first `groups`."""
+        elements = self.first_elements[groups]
+        return Outline(
+            self.starts[:elements],
+            self.ends[:elements],
+            self.first_elements[: groups + 1],
+            self.first_messages[: groups + 1],
+            [pair for pair in self.added_tools if pair[0] < groups],
+            [index for index in self.first_media if index < self.first_messages[groups]],
+        )
+
+
+NO_OUTLINE = Outline(array("I"), array("I"), array("I", [0]), array("I", [0]), [], [])
+
+
+def _first_with_media(messages: list[Message], start: int) -> list[int]:
+    for index, parts in enumerate(map(dict.get, messages[start:], repeat("content")), start):
+        if type(parts) is list and any(part["type"] != "text" for part in parts):
+            return [index]
+    return []
+
+
+class Transcript(Sequence[Message]):
+    """The messages of an earlier turn's `outline`, which this extends, and then those of `excerpt`.
+
+    `source` is the body from its first element on. The new elements are parsed and checked at once.
+
+    Attributes:
+        shared: How many messages came from the earlier turn.
+    """
+
+    def __init__(self, excerpt: Excerpt, source: memoryview, convert: Convert, outline: Outline) -> None:
+        self._source, self._convert = source, convert
+        self.outline = starts, ends, first_elements, first_messages, added_tools, first_media = outline
+        self.shared, opening = first_messages[-1], len(first_messages) == 1
+        starts.extend(excerpt.starts)
+        ends.extend(excerpt.ends)
+        elements = [source[start:end] for start, end in zip(excerpt.starts, excerpt.ends, strict=True)]
+        element_count = first_elements[-1]
+        messages: list[Any] = [None] * self.shared
+        added = excerpt.request.added_tools
+        added[:] = [tools for _, tools in added_tools]
+        for taken, converted in convert(elements, opening=opening):
+            if len(added) > len(added_tools):
+                added_tools += [(len(first_messages) - 1, tools) for tools in added[len(added_tools) :]]
+            element_count += taken
+            messages += converted
+            first_elements.append(element_count)
+            first_messages.append(len(messages))
+        self._messages = messages
+        if not first_media:
+            first_media += _first_with_media(messages, self.shared)
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.outline.first_media)
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __getitem__(self, index: Any) -> Any:
+        wanted = range(len(self._messages))[index]
+        if isinstance(wanted, int):
+            self._parse(wanted, wanted + 1)
+        elif wanted:
+            self._parse(min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1]) + 1)
+        return self._messages[index]
+
+    def elements_from(self, message: int) -> list[memoryview]:
+        """Return the JSON of the elements from the group that holds `message` to the last."""
+        return self._elements(message and self._group_of(message), len(self.outline.first_messages) - 1)
+
+    def _group_of(self, message: int) -> int:
+        return bisect.bisect_right(self.outline.first_messages, message) - 1
+
+    def _elements(self, first_group: int, end_group: int) -> list[memoryview]:
+        starts, ends, first_elements, *_ = self.outline
+        indexes = range(first_elements[first_group], first_elements[end_group])
+        return [self._source[starts[index] : ends[index]] for index in indexes]
+
+    def _parse(self, start: int, end: int) -> None:
+        """Parse those of the earlier turn's messages, from `start` to `end`, that have not been."""
+        end = min(end, self.shared)
+        if start >= end or None not in self._messages[start:end]:
+            return
+        group = self._group_of(start)
+        place = self.outline.first_messages[group]
+        elements = self._elements(group, self._group_of(end - 1) + 1)
+        for _, converted in self._convert(elements, opening=not group):
+            self._messages[place : place + len(converted)] = converted
+            place += len(converted)

@@ -1,0 +1,234 @@
+"""From a request's body to its prompt's ids, skipping all that an earlier turn has already parsed."""
+
+import dataclasses
+import functools
+import re
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.rendering import Body, ChatTemplate, Tools
+from dynamo_graphtok.chat.rendering.dynamo.layouts.piecewise import without_boundaries
+from dynamo_graphtok.errors import InputError
+from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.spans import Section, Spans
+from dynamo_graphtok.tokenizer.stats import Encoded
+from dynamo_graphtok.tokenizer.text import ID_BYTES
+
+from ..apis.base import Api, ApiRequest, Toolset
+from ..apis.checks import check_tools
+from ..apis.images import image_fields
+from ..compat.guidance import TagMemo
+from ..compat.switches import Switches
+from . import excerpt
+from .excerpt import Excerpt
+from .history import History, Match, SharedTools, StoredTurn
+from .transcript import NO_OUTLINE, Transcript
+
+_SALTS = re.compile(rb'"cache_salt"\s*:\s*"([^"\\]*)"').findall
+_SALT_SEARCH_BYTES = 2048
+_TAIL_BYTES = 256
+
+
+@functools.cache
+def _list_opening(name: str) -> re.Pattern[bytes]:
+    return re.compile(rb'"%b"\s*:\s*\[\s*' % name.encode())
+
+
+def _salts(request: ApiRequest) -> tuple[str | None, str | None]:
+    return request.nvext.cache_salt if request.nvext else None, request.cache_salt
+
+
+def _namespace(api: Api, tenants: Sequence[str], salts: Sequence[str | None]) -> Hashable:
+    """Requests share nothing unless all of their salts are the same, whichever one Dynamo obeys."""
+    return api.name, *tenants, sorted(filter(None, salts))
+
+
+class TokenizedPrompt(NamedTuple):
+    ids: bytes  # little-endian uint32
+    tail: str  # the prompt's last characters
+    encoded: Encoded
+    render_seconds: float
+    spans: Spans
+
+
+class RenderOptions(NamedTuple):
+    arguments: dict[str, Any]  # for the template
+    offers_tools: bool = True
+    add_generation_prompt: bool = True
+    response_format: dict[str, Any] | None = None
+    tool_choice: Any = None
+
+
+def plain_prompt(
+    api: Api, switches: Switches, template: ChatTemplate, options: RenderOptions, body: bytes
+) -> bytes:
+    """Make the prompt from a whole parse and a full render, with no history and no plan.
+
+    The shadow verifier runs this in its own process, and compares the result with what the plan gave.
+    """
+    request = api.decode(body)
+    tools, elements = request.read_tools(), [memoryview(element) for element in request.elements]
+    groups = request.groups(elements, msgspec.json.Decoder(str).decode, tools, switches, opening=True)
+    messages = [message for _, group in groups for message in group]
+    functions = (request.add_tools(tools) if request.added_tools else tools).functions
+    offered = functions if options.offers_tools and functions else None
+    return template.render(
+        messages,
+        offered,
+        options.arguments,
+        add_generation_prompt=options.add_generation_prompt,
+        response_format=options.response_format,
+        tool_choice=options.tool_choice,
+    ).prompt
+
+
+class Turn:
+    """One request's conversation. Building it parses the body's top level, less the messages that are known.
+
+    Args:
+        tenants: The values of the request's `x-tenant-id` headers.
+
+    Raises:
+        HandOver: The adapter does not serve this body.
+        msgspec.MsgspecError, UnicodeError, RecursionError: It cannot read it.
+    """
+
+    _earlier: StoredTurn | None
+    _known: int  # the groups of elements that are taken from `_earlier`
+    _excerpt: Excerpt
+
+    def __init__(
+        self, api: Api, body: bytes, tenants: Sequence[str], history: History, switches: Switches
+    ) -> None:
+        self._api, self._body, self._tenants = api, body, tenants
+        self._history, self._switches = history, switches
+        self._may_guess = True
+        self._read_top_level()
+
+    @property
+    def request(self) -> ApiRequest:
+        return self._excerpt.request
+
+    @property
+    def top_level(self) -> bytes:
+        """A body with all of the request's fields, but perhaps only the last elements of its list."""
+        return self._excerpt.decoded
+
+    def _read_top_level(self) -> None:
+        api, body = self._api, self._body
+        opening = _list_opening(api.list_name).search(body)
+        origin = opening.end() if opening else len(body)
+        # The salts are known only after the parse, so first look for them where clients put them.
+        ends = body[: min(origin, _SALT_SEARCH_BYTES)] + body[-_SALT_SEARCH_BYTES:]
+        guess = _namespace(api, self._tenants, [salt.decode() for salt in _SALTS(ends)])
+        self._resume(guess, origin)
+        found = _namespace(api, self._tenants, _salts(self.request)), self._excerpt.origin
+        if found != (guess, origin):
+            self._resume(*found)
+
+    def _resume(self, namespace: Hashable, origin: int) -> None:
+        """Search the history, and decode the body without the elements that it has."""
+        self._key = self._history.key(namespace)
+        self._match: Match = self._history.find(self._key, memoryview(self._body)[origin:])
+        self._decode(origin, self._match.earlier)
+
+    def _decode(self, origin: int, earlier: StoredTurn | None) -> None:
+        known = (
+            max(earlier.outline.groups_before(self._match.length) - self._api.lookback, 0) if earlier else 0
+        )
+        position = earlier.outline.group_start(known) if earlier and known else 0
+        for may_guess in (True, False) if self._may_guess else (False,):
+            if found := excerpt.after(self._api, self._body, origin, position, may_guess=may_guess):
+                self._excerpt, self._earlier, self._known = found, earlier if known else None, known
+                return
+        self._excerpt, self._earlier, self._known = excerpt.whole(self._api, self._body, origin), None, 0
+
+    def read_messages(self) -> None:
+        """Parse and check the tools and the messages that are new. This sets `messages` and `toolset`."""
+        try:
+            self._read_messages()
+        except msgspec.DecodeError:
+            if not self._excerpt.is_guess:
+                raise
+            self._may_guess = False
+            self._read_top_level()
+            self._read_messages()
+
+    def _read_messages(self) -> None:
+        history, request, origin = self._history, self.request, self._excerpt.origin
+        digest = history.digest(self._key, memoryview(request.raw_tools))
+        tools = self._shared_tools(digest, request.read_tools)
+        prelude = request.prelude(tools.toolset, self._switches)
+        self._owner = request.model, _salts(request), prelude and history.digest(self._key, prelude)
+        if self._earlier and self._earlier.owner != self._owner:
+            self._decode(origin, None)
+            return self._read_messages()
+        self._text = Body(self._body, origin)
+        convert = functools.partial(
+            request.groups, text=self._text.text, tools=tools.toolset, switches=self._switches
+        )
+        outline = (self._earlier.outline if self._earlier else NO_OUTLINE).cut(self._known)
+        self.messages = Transcript(self._excerpt, memoryview(self._body)[origin:], convert, outline)
+        if not self.messages:
+            raise HandOver("body")
+        self._tools = [tools]
+        if added := request.added_tools:
+            digest = history.digest(self._key, b"\0".join([digest, *added]))
+            self._tools.append(self._shared_tools(digest, lambda: request.add_tools(tools.toolset)))
+        self.toolset, self.tag_memo = self._tools[-1].toolset, self._tools[-1].tag
+
+    def _shared_tools(self, digest: bytes, read: Callable[[], Toolset]) -> SharedTools:
+        if (tools := self._history.find_tools(digest)) is None:
+            toolset = read()
+            check_tools(toolset.functions)
+            tools = SharedTools(digest, toolset, Tools(toolset.functions), TagMemo())
+        return tools
+
+    def image_fields(self, prompt: TokenizedPrompt) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return what `images.image_fields` does. This reads the whole conversation."""
+        messages = self._text.resolve(self.messages[:])
+        return image_fields(self.messages.elements_from(0), messages, prompt.spans.text().decode())
+
+    async def tokenize(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        options: RenderOptions,
+    ) -> TokenizedPrompt:
+        """Render and tokenize the prompt, and keep what the next turn can reuse."""
+        messages, earlier, tools = self.messages, self._earlier, self._tools
+        start = time.perf_counter()
+        rendering = template.render(
+            messages,
+            tools[-1].rendered if options.offers_tools and self.toolset.functions else None,
+            options.arguments,
+            add_generation_prompt=options.add_generation_prompt,
+            response_format=options.response_format,
+            tool_choice=options.tool_choice,
+            body=self._text,
+            earlier=earlier.unpacked() if earlier else None,
+            shared=messages.shared,
+        )
+        seconds, spans = time.perf_counter() - start, rendering.spans(self._text)
+        plainly = functools.partial(plain_prompt, self._api, self._switches, template, options)
+        if not tokenizer.trusts_spans:  # the shadow verifier has found a plan that was wrong
+            spans, earlier = Spans(b"", [Section.of(plainly(self._body))]), None
+        try:
+            ids, encoded, memo = await tokenizer.encode_spans_async(
+                spans,
+                earlier=earlier.memo if earlier else None,
+                known=self._match.length if earlier else 0,
+                recompute=None if template.reads_clock else plainly,
+            )
+            tail = spans.tail(_TAIL_BYTES).decode(errors="ignore")
+        except InputError as error:
+            raise Refusal(400, str(error)) from None
+        if template.boundary and (boundary := tokenizer.token_to_id(template.boundary)) is not None:
+            ids = without_boundaries(ids, boundary)
+            encoded = dataclasses.replace(encoded, tokens=len(ids) // ID_BYTES)
+        self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
+        return TokenizedPrompt(ids, tail, encoded, seconds, spans)

@@ -1,0 +1,1 @@
+"""From a worker's chunks to the client's response."""
