@@ -69,7 +69,7 @@ def _encode(tokenizer: Tokenizer, data: bytes, special_tokens: bool) -> Ids:
                 progress.update(len(part))
 
     try:
-        return join_ids(list(parts()), *(tokenizer.model.around if special_tokens else ()))
+        return join_ids(list(parts()), *(tokenizer.model.special_ids if special_tokens else ()))
     except InputError:
         raise invalid_utf8(data) from None
 

@@ -53,10 +53,7 @@ class FrontendPair:
         shared = ["--enable-anthropic-api", "--router-mode", "kv", "--no-router-kv-events"]
         self.worker = cluster.scripted_worker(*models, record=True)
         self.stock = cluster.frontend(stock=True, flags=shared).ports[0]
-        # Hand-overs go to that stock frontend too, which saves loading every model again.
-        self.frontend = cluster.frontend(
-            flags=[*shared, *flags], env={"_GRAPHTOK_STOCK_PORT": str(self.stock)}
-        )
+        self.frontend = cluster.frontend(flags=[*shared, *flags])
         self.ours = self.frontend.ports[0]
         cluster.wait_ready()
 

@@ -48,7 +48,7 @@ class TokenizerModel:
         reference: The library whose ids are right by definition.
         spec: The tokenizer's description; None if only the reference can run it, and `uncovered` says why.
         cuts: Finds safe cuts, if there is a `spec`.
-        around: The special ids that go before and after a text.
+        special_ids: The ids that go before and after a text.
         cpu_problem: Why fastokens is not used although there is a `spec`, once `cpu` is chosen.
     """
 
@@ -56,7 +56,7 @@ class TokenizerModel:
         self.reference = reference
         self.spec: Spec | None = None
         self.cuts: Cuts | None = None
-        self.around: SpecialIds = ((), ())
+        self.special_ids: SpecialIds = ((), ())
         self.uncovered = self.cpu_problem = ""
         self._fastokens: Future[Any] | None = None
         self._cpu: CpuEngine | None = None
@@ -67,7 +67,7 @@ class TokenizerModel:
                 # fastokens loads while the vocabulary is parsed, if it can read the file's own.
                 if isinstance(reference, HuggingFaceReference):
                     self._start_fastokens(loader, reference.pipeline, reference.bpe_section())
-                self.spec, self.around = reference.describe()
+                self.spec, self.special_ids = reference.describe()
                 if self._fastokens is None:
                     self._start_fastokens(loader, self.spec, to_bpe_section(self.spec))
             self.cuts = Cuts(self.spec)

@@ -10,7 +10,7 @@ from .dispatcher import Dispatcher
 from .model import TokenizerModel
 from .stats import Encoded, Route
 from .text import first_difference
-from .verifier.shadow import Verifier
+from .verifier.shadow import StartChild, Verifier
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,12 @@ class Monitor:
     """Holds the counts and the verifier. It calls `on_wrong_ids` once the reference has had to take over."""
 
     def __init__(
-        self, model: TokenizerModel, engines: Dispatcher, share: float, on_wrong_ids: Callable[[], None]
+        self,
+        model: TokenizerModel,
+        engines: Dispatcher,
+        share: float,
+        on_wrong_ids: Callable[[], None],
+        start_child: StartChild,
     ) -> None:
         self._model, self._engines, self._on_wrong_ids = model, engines, on_wrong_ids
         # Texts by (engine, reason). It needs no lock: CPython switches threads only at calls and loops.
@@ -29,7 +34,9 @@ class Monitor:
         self.trusts_spans = True
         self.verifier: Verifier | None = None
         if share and model.cuts and self._passes_self_test():
-            self.verifier = Verifier(model.reference, share, self._distrust_engines, self._distrust_spans)
+            self.verifier = Verifier(
+                model.reference, share, self._distrust_engines, self._distrust_spans, start_child
+            )
 
     def count(self, route: Route, texts: int = 1) -> None:
         self.encodes[route.engine, route.reason] += texts

@@ -11,23 +11,31 @@ import os
 import threading
 import uuid
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 from .model import TokenizerModel
 from .options import Options
 from .reference import Reference
 
-if TYPE_CHECKING:
-    from .tokenizer import Tokenizer
-
 Key = tuple[int, str]  # the process that made a Tokenizer, and a unique name
 
-_live: weakref.WeakValueDictionary[Key, Tokenizer] = weakref.WeakValueDictionary()
-_received: collections.deque[Tokenizer] = collections.deque(maxlen=4)  # kept loaded between tasks
+
+class Portable(Protocol):
+    """What this module needs of a Tokenizer."""
+
+    key: Key
+    model: TokenizerModel
+
+    def after_fork(self) -> None: ...
+
+
+_live: weakref.WeakValueDictionary[Key, Portable] = weakref.WeakValueDictionary()
+_received: collections.deque[Portable] = collections.deque(maxlen=4)  # kept loaded between tasks
 _loading = threading.Lock()
 
 
-def register(tokenizer: Tokenizer) -> Key:
+def register(tokenizer: Portable) -> Key:
     """Give a new Tokenizer its key, and have it told when the process forks."""
     key = (os.getpid(), uuid.uuid4().hex)
     _live[key] = tokenizer
@@ -40,7 +48,9 @@ def forget(key: Key) -> None:
         register(tokenizer)
 
 
-def unpickle(kind: type[Tokenizer], key: Key, reference: Reference, options: Options) -> Tokenizer:
+def unpickle(
+    kind: Callable[[TokenizerModel, Options], Portable], key: Key, reference: Reference, options: Options
+) -> Portable:
     """Return this process's Tokenizer for a key. In the process that made it, return an independent copy."""
     with _loading:
         known = _live.get(key)

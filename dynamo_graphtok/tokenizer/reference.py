@@ -116,9 +116,9 @@ class HuggingFaceReference:
 
     def describe(self) -> tuple[spec.Spec, SpecialIds]:
         """Describe the whole tokenizer. Raises `Uncovered` if only the reference can run it."""
-        return spec.from_bpe_section(self.pipeline, self.bpe_section()), self._around()
+        return spec.from_bpe_section(self.pipeline, self.bpe_section()), self._special_ids()
 
-    def _around(self) -> SpecialIds:
+    def _special_ids(self) -> SpecialIds:
         """Find the special ids that go around a text. Post-processors never read it: one probe will do."""
         probe = "a b 1"
         plain = self.encode(probe).tolist()

@@ -29,6 +29,7 @@ from .spans import Spans
 from .stats import Encoded, Route, Stats
 from .text import ID_BYTES, MAX_TEXT_BYTES, Ids, Text, invalid_utf8, join_ids, to_utf8, without_special_ids
 from .verifier.sample import Recompute
+from .verifier.shadow import StartChild, start_own_child
 
 if TYPE_CHECKING:
     import tiktoken
@@ -53,15 +54,20 @@ class Tokenizer(Detokenizer):
     """
 
     def __init__(
-        self, model: TokenizerModel, options: Options, *, open_gpu: OpenGpu = dispatcher.open_gpu
+        self,
+        model: TokenizerModel,
+        options: Options,
+        *,
+        open_gpu: OpenGpu = dispatcher.open_gpu,
+        start_verifier: StartChild = start_own_child,
     ) -> None:
         self.model, self.reference, self._options = model, model.reference, options
         self.engines = Dispatcher(model, options, open_gpu)
         self._spans = SpanEncoder(self.engines)
         self._cached = self._new_cache()
-        self._monitor = Monitor(model, self.engines, options.verify_share, self._drop_cache)
+        self._monitor = Monitor(model, self.engines, options.verify_share, self._drop_cache, start_verifier)
         self.observers = self._monitor.observers  # each is called with every text's `Encoded`, on its thread
-        self._arounds = (_NO_SPECIAL_IDS, model.around)  # by `add_special_tokens`
+        self._special_ids_if = (_NO_SPECIAL_IDS, model.special_ids)  # by `add_special_tokens`
         self._short = self._short_length()
         self.key = processes.register(self)
 
@@ -160,7 +166,9 @@ class Tokenizer(Detokenizer):
             [15496, 995]
         """
         is_bool = type(add_special_tokens) is bool
-        around = self._arounds[add_special_tokens] if is_bool else self._special_ids(add_special_tokens)
+        special = (
+            self._special_ids_if[add_special_tokens] if is_bool else self._special_ids(add_special_tokens)
+        )
         if type(text) in _PLAIN and len(text) < self._short and not self.observers:
             # The general path would take twice as long as the encode itself.
             engines = self.engines
@@ -170,27 +178,27 @@ class Tokenizer(Detokenizer):
             except UnicodeError:
                 raise invalid_utf8(to_utf8(text)) from None
             self._monitor.encodes[cpu.name, engines.no_gpu.reason or "short"] += 1
-            return join_ids([ids], *around) if around[0] or around[1] else ids
+            return join_ids([ids], *special) if special[0] or special[1] else ids
         start = perf_counter()
         cached = self._cached if cache else None
         if (
             type(text) is str
             and self._gpu_converts(text, cached)
-            and (result := self.engines.encode_str(text, *around))
+            and (result := self.engines.encode_str(text, *special))
         ):
-            self._record(text, *result, around, start)
+            self._record(text, *result, special, start)
             return result[0]
         data = text if type(text) is bytes and len(text) <= MAX_TEXT_BYTES else to_utf8(text)
         try:
             if self.model.spec is None:
                 ids, route = self.reference.encode(data.decode(), add_special_tokens), _UNCOVERED
             elif cached and cached.suits(len(data)):
-                ids, route = cached.encode(namespace, data, around)
+                ids, route = cached.encode(namespace, data, special)
             else:
-                ids, route = self.engines.encode(data, *around)
+                ids, route = self.engines.encode(data, *special)
         except (InputError, UnicodeDecodeError):
             raise invalid_utf8(data) from None
-        self._record(data, ids, route, len(data), around, start)
+        self._record(data, ids, route, len(data), special, start)
         return ids
 
     async def encode_async(
@@ -208,15 +216,15 @@ class Tokenizer(Detokenizer):
     ) -> tuple[Ids, Encoded]:
         """`encode_async`, which also returns the `Encoded` record of the engine, the sizes and the time."""
         start = perf_counter()
-        around = self._special_ids(add_special_tokens)
+        special = self._special_ids(add_special_tokens)
         cached = self._cached if cache else None
         if (
             type(text) is str
             and self._gpu_converts(text, cached)
-            and (result := await self.engines.encode_str_async(text, *around))
+            and (result := await self.engines.encode_str_async(text, *special))
         ):
             ids, route, size = result
-            return ids, Encoded(*route, size, len(ids), self._record(text, *result, around, start))
+            return ids, Encoded(*route, size, len(ids), self._record(text, *result, special, start))
         data = to_utf8(text)
         try:
             if self.model.spec is None:
@@ -224,12 +232,12 @@ class Tokenizer(Detokenizer):
                 quick = self.engines.is_quick(len(data))
                 ids, route = call[0](*call[1:]) if quick else await asyncio.to_thread(*call), _UNCOVERED
             elif cached and cached.suits(len(data)):
-                ids, route = await cached.encode_async(namespace, data, around)
+                ids, route = await cached.encode_async(namespace, data, special)
             else:
-                ids, route = await self.engines.encode_async(data, *around)
+                ids, route = await self.engines.encode_async(data, *special)
         except (InputError, UnicodeDecodeError):
             raise invalid_utf8(data) from None
-        seconds = self._record(data, ids, route, len(data), around, start)
+        seconds = self._record(data, ids, route, len(data), special, start)
         return ids, Encoded(*route, len(data), len(ids), seconds)
 
     def encode_batch(self, texts: Iterable[Text], add_special_tokens: bool = True) -> list[Ids]:
@@ -249,7 +257,7 @@ class Tokenizer(Detokenizer):
             >>> tokenizer.encode_batch(["Hello", "Hello world"])
             [array([15496], dtype=uint32), array([15496,   995], dtype=uint32)]
         """
-        start, around = perf_counter(), self._special_ids(add_special_tokens)
+        start, special = perf_counter(), self._special_ids(add_special_tokens)
         if isinstance(texts, Text):
             raise TypeError("texts must be a list of texts: use encode for one")
         if not (texts := list(texts)):
@@ -258,14 +266,14 @@ class Tokenizer(Detokenizer):
             batches.name_bad_text(texts)
             with ThreadPoolExecutor() as threads:  # the reference releases the GIL
                 return list(threads.map(self.encode, texts, [add_special_tokens] * len(texts)))
-        results, routes = batches.encode_batch(self.engines, texts, around)
+        results, routes = batches.encode_batch(self.engines, texts, special)
         seconds, monitor = (perf_counter() - start) / len(texts), self._monitor
         for route, run in itertools.groupby(routes):
             monitor.count(route, len(list(run)))
         if monitor.verifier:
             data = to_utf8(texts[index := monitor.verifier.verified % len(texts)])
             monitor.verifier.offer(
-                data, len(data), without_special_ids(results[index], *around), routes[index].engine
+                data, len(data), without_special_ids(results[index], *special), routes[index].engine
             )
         if self.observers:
             for text, ids, route in zip(texts, results, routes, strict=True):
@@ -320,9 +328,9 @@ class Tokenizer(Detokenizer):
             >>> logits = model(tokenizer.encode_to_device(prompt)[None])
         """
         start = perf_counter()
-        around, data = self._special_ids(add_special_tokens), to_utf8(text)
+        special, data = self._special_ids(add_special_tokens), to_utf8(text)
         try:
-            ids, route = self.engines.encode_to_device(data, *around)
+            ids, route = self.engines.encode_to_device(data, *special)
         except (InputError, UnicodeDecodeError):
             raise invalid_utf8(data) from None
         self._monitor.count(route)
@@ -386,7 +394,7 @@ class Tokenizer(Detokenizer):
             raise TypeError(
                 f"add_special_tokens must be a bool, not {kind}: use encode_batch for several texts"
             )
-        return self._arounds[bool(add_special_tokens)]
+        return self._special_ids_if[bool(add_special_tokens)]
 
     def _short_length(self) -> int:
         """Return the length under which a text can meet neither the GPU, the cache nor the verifier."""
@@ -410,14 +418,14 @@ class Tokenizer(Detokenizer):
             self._cached.cache.store.close()
 
     def _record(
-        self, text: str | bytes, ids: Ids, route: Route, size: int, around: SpecialIds, start: float
+        self, text: str | bytes, ids: Ids, route: Route, size: int, special: SpecialIds, start: float
     ) -> float:
         """Record the latency for the repair policy, offer a sample to the verifier, and notify observers."""
         seconds, monitor = perf_counter() - start, self._monitor
         if self._cached:
             self._cached.record(route.engine, size, seconds)
         if monitor.verifier and route.engine != "reference":
-            monitor.verifier.offer(text, size, without_special_ids(ids, *around), route.engine)
+            monitor.verifier.offer(text, size, without_special_ids(ids, *special), route.engine)
         monitor.count(route)
         if self.observers:
             monitor.notify(Encoded(*route, size, len(ids), seconds))

@@ -40,11 +40,11 @@ class _RequestScope:
 _SCOPE: ContextVar[_RequestScope | None] = ContextVar("graphtok_request", default=None)
 
 
-def _wrap(owner: object, name: str, hook: Method) -> bool:
-    """Route an object's method through `hook`. Return False if this release of vLLM has no such method."""
-    if (method := getattr(owner, name, None)) is not None:
-        setattr(owner, name, functools.partial(hook, method))
-    return method is not None
+def _wrap(owner: object, name: str, hook: Method) -> None:
+    """Route an object's method through `hook`. Raises `RuntimeError` if vLLM has no such method."""
+    if (method := getattr(owner, name, None)) is None:
+        raise RuntimeError(f"this vLLM has no {type(owner).__name__}.{name}, which the plug-in must wrap")
+    setattr(owner, name, functools.partial(hook, method))
 
 
 class RendererHooks:
@@ -76,8 +76,10 @@ class RendererHooks:
         _wrap(renderer, "render_chat_async", self._in_scope)
         _wrap(renderer, "render_cmpl_async", self._in_scope)
         _wrap(renderer, "render_messages_async", self._render)
-        if not _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated):
-            _wrap(renderer, "_tokenize_prompt_async", self._encode)  # vLLM 0.31
+        if hasattr(renderer, "_tokenize_text_prompt_async"):
+            _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated)
+        else:  # vLLM 0.31
+            _wrap(renderer, "_tokenize_prompt_async", self._encode)
         _wrap(renderer, "validate_token_ids", _validate)
         _wrap(server, "_make_request_with_harmony", _count_harmony)
         _wrap(server, "_render_responses_with_harmony", _count_harmony)

@@ -22,7 +22,10 @@ class ModelListing:
         self._asking: asyncio.Task[None] | None = None
 
     async def has(self, name: str, *, fresh: bool = False) -> bool:
-        """Tell whether the model is listed. A no is current; with `fresh`, a yes is at most a second old."""
+        """Tell whether the model is listed.
+
+        A miss always asks Dynamo again. With `fresh`, so does a hit that is over a second old.
+        """
         is_listed = name in self._names
         if is_listed and time.monotonic() < self._asked + _FRESH_SECONDS:
             return True
@@ -34,7 +37,8 @@ class ModelListing:
 
     async def names(self) -> frozenset[str]:
         """Return the models that are listed now."""
-        await self.has("")  # none has this name, and a no is current
+        # Refresh the list. No model has an empty name, and a miss always asks Dynamo again.
+        await self.has("")
         return self._names
 
     async def _ask(self) -> None:

@@ -1,7 +1,7 @@
 """Find the model that a LoRA adapter extends.
 
 Dynamo lists an adapter, but calls no factory for it: it passes the adapter's requests to its base model's
-hook. So only a consultation tells which model that is, or that the name is a text worker's instead.
+hook. So only a stand-in request tells which model that is, or that the name is a text worker's instead.
 """
 
 import dataclasses
@@ -20,14 +20,14 @@ def with_adapter(base: Preprocessor, name: str) -> Preprocessor:
 
 
 class AdapterBases:
-    """Remembers what consultations have said of names that have no workers of their own."""
+    """Remembers what stand-in requests have shown about names that have no workers of their own."""
 
     def __init__(self) -> None:
         self._bases: dict[str, tuple[float, weakref.ref[Any]]] = {}
         self._text_models: set[str] = set()
 
     def may_have(self, name: str, models: Iterable[Preprocessor]) -> bool:
-        """Tell whether to consult about `name`. A text worker would get the stand-in as a real request."""
+        """Tell whether to send a stand-in for `name`. A text worker would get it as a real request."""
         return name not in self._text_models and any(
             model.card.runtime.get("max_gpu_lora_count") for model in models
         )

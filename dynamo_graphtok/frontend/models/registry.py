@@ -36,7 +36,7 @@ from ..reply.pacing import Pace
 from .listing import ModelListing
 from .lora import AdapterBases, with_adapter
 from .peers import Peers
-from .stand_in import Consultations
+from .stand_in import StandInRequests
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ _POLL_SECONDS = 0.1
 _RELEASE_SECONDS = 0.5  # for Dynamo to drop the rest of a model
 _LISTING_SECONDS = 1  # from the end of a model's loading until Dynamo lists it, at the most
 _WARM_UP_TEXT = b"def warm_up(tokens: int = 1024) -> None: ...\n" * 1024
+
+LoadTokenizer = Callable[[Card], Tokenizer]
 
 
 def _on_new_thread(function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
@@ -74,12 +76,13 @@ class ModelRegistry:
         dynamo: Upstream,
         peers: Peers,
         metrics: Metrics,
+        load_tokenizer: LoadTokenizer,
         on_fatal: Callable[[], None],
     ) -> None:
         self._options, self._switches, self._metrics, self._on_fatal = options, switches, metrics, on_fatal
-        self.listing, self._peers = ModelListing(dynamo), peers
+        self.listing, self._peers, self._load_tokenizer = ModelListing(dynamo), peers, load_tokenizer
         self._loading: list[list[str]] = []  # each model's names
-        self._consultations = Consultations(dynamo, switches.metadata_prefix)
+        self._stand_ins = StandInRequests(dynamo, switches.metadata_prefix)
         self._adapters = AdapterBases()
         self._by_name: dict[str, list[weakref.ref[WorkerSet]]] = {}
         self._tokenizers: weakref.WeakValueDictionary[str, SharedTokenizer] = weakref.WeakValueDictionary()
@@ -128,8 +131,8 @@ class ModelRegistry:
             return await self._choose_adapter(name, headers, endings, None if is_traced else context)
         chosen = sets[0]
         if is_traced or len(sets) > 1 or not is_listed:
-            advice = await endings.enter_async_context(self._consultations.ask(name, headers))
-            chosen, context = advice.model, advice.context
+            result = await endings.enter_async_context(self._stand_ins.send(name, headers))
+            chosen, context = result.model, result.context
         if isinstance(chosen.model, str):
             raise HandOver(chosen.model)
         return chosen.model, context
@@ -145,11 +148,11 @@ class ModelRegistry:
             raise HandOver("worker")  # Dynamo has no hook for workers that take text
         if context is None or (base := self._adapters.recent(name)) is None:
             try:
-                advice = await endings.enter_async_context(self._consultations.ask(name, headers))
+                result = await endings.enter_async_context(self._stand_ins.send(name, headers))
             except HandOver:
                 self._adapters.note(name, None)
                 raise
-            base, context = advice.model, advice.context
+            base, context = result.model, result.context
             if isinstance(base.model, Preprocessor) and len(self._worker_sets(base.model.card.name)) == 1:
                 self._adapters.note(name, base)
         if isinstance(base.model, str):
@@ -192,16 +195,15 @@ class ModelRegistry:
             self._loaded_any = True
         for name in names:
             self._by_name.setdefault(name, []).append(weakref.ref(workers))
-        return PythonAsyncEngine(
-            functools.partial(self._consultations.hook, workers), asyncio.get_running_loop()
-        )
+        return PythonAsyncEngine(functools.partial(self._stand_ins.hook, workers), asyncio.get_running_loop())
 
     def _load(self, published: Any, router: Any) -> WorkerSet:
         card = read_card(published)
         parsers = {name: card.runtime[name] for name in ("tool_call_parser", "reasoning_parser")}
         template = ChatTemplate(card.template, card.template_tokens)
         if (shared := self._tokenizers.get(card.tokenizer_checksum)) is None:
-            shared = self._tokenizers[card.tokenizer_checksum] = SharedTokenizer(card, self._options)
+            shared = SharedTokenizer(self._load_tokenizer(card), is_verified=bool(self._options.verify_share))
+            self._tokenizers[card.tokenizer_checksum] = shared
             weakref.finalize(shared, self._release_soon).atexit = False
         tokenizer, pace = shared.tokenizer, Pace(self._options.merge_ms / 1000)
         stats = tokenizer.stats()
@@ -222,18 +224,11 @@ class ModelRegistry:
 class SharedTokenizer:
     """A warm tokenizer, which is closed when this is let go. Adapters and fine-tunes share one."""
 
-    def __init__(self, card: Card, options: FrontendOptions) -> None:
-        self.tokenizer = Tokenizer.from_pretrained(
-            card.tokenizer_folder,
-            options.device,
-            gpu_min_bytes=options.gpu_min_bytes,
-            gpu_memory_bytes=options.gpu_memory_bytes,
-            cache_bytes=0,  # the history keeps the ids
-            verify_share=options.verify_share,
-        )
+    def __init__(self, tokenizer: Tokenizer, *, is_verified: bool) -> None:
+        self.tokenizer = tokenizer
         weakref.finalize(self, self.tokenizer.close)
         self.tokenizer.encode(_WARM_UP_TEXT, False, cache=False)
-        if options.verify_share:
+        if is_verified:
             self._wait_for_verifier()
 
     def _wait_for_verifier(self) -> None:

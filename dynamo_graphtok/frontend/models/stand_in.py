@@ -23,27 +23,31 @@ from ..compat.headers import TRACE_HEADERS
 from ..compat.switches import route
 from ..handover.relay import Upstream
 
-_KEY = "graphtok-consultation"
+_KEY = "graphtok-stand-in"
 
 
 @dataclass
-class Advice:
+class StandInResult:
+    """What Dynamo gave the hook for one stand-in request."""
+
     model: Any = None  # what the chosen hook was registered with
     context: Any = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Consultations:
+class StandInRequests:
+    """Sends stand-in requests, and is the hook at which they arrive."""
+
     def __init__(self, dynamo: Upstream, metadata_prefix: str) -> None:
         self._dynamo = dynamo
         self._header = metadata_prefix + _KEY  # Dynamo copies such a header into the context
-        self._open: dict[str, Advice] = {}
+        self._open: dict[str, StandInResult] = {}
 
     @contextlib.asynccontextmanager
-    async def ask(self, name: str, headers: CIMultiDictProxy[str]) -> AsyncIterator[Advice]:
+    async def send(self, name: str, headers: CIMultiDictProxy[str]) -> AsyncIterator[StandInResult]:
         """Raises `Refusal`, in Dynamo's words, if it cannot serve the model."""
         number = secrets.token_hex(16)
-        advice = self._open[number] = Advice()
+        result = self._open[number] = StandInResult()
         passed = {header: headers[header] for header in TRACE_HEADERS if header in headers}
         body = orjson.dumps({"model": name, "messages": [{"role": "user", "content": "."}], "stream": True})
         try:
@@ -54,28 +58,28 @@ class Consultations:
                     raise Refusal(
                         known_status(response.status), orjson.loads(page)["message"] if page else ""
                     )
-                if advice.context is None:
+                if result.context is None:
                     raise HandOver("worker")
                 try:
-                    yield advice
+                    yield result
                 finally:
-                    advice.done.set()
+                    result.done.set()
                 await response.read()
         finally:
-            advice.done.set()
+            result.done.set()
             del self._open[number]
 
     def hook(self, model: Any, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
         """Dynamo calls this on a thread of its own, before it sends the response's headers."""
-        if advice := self._open.get(context.metadata.pop(_KEY, "")):
-            advice.model, advice.context = model, context.detached(context.id())
-        return _empty_reply(request["model"], advice)
+        if result := self._open.get(context.metadata.pop(_KEY, "")):
+            result.model, result.context = model, context.detached(context.id())
+        return _empty_reply(request["model"], result)
 
 
-async def _empty_reply(name: str, advice: Advice | None) -> AsyncIterator[dict[str, Any]]:
-    if advice is None:  # the client has left, or went round the frontend
-        raise ConnectionError("no request is waiting for this consultation")
+async def _empty_reply(name: str, result: StandInResult | None) -> AsyncIterator[dict[str, Any]]:
+    if result is None:  # the client has left, or went round the frontend
+        raise ConnectionError("no request is waiting for this stand-in")
     chunk = {"id": "", "object": "chat.completion.chunk", "created": 0, "model": name}
     yield chunk | {"choices": [{"index": 0, "delta": {"role": "assistant", "content": "."}}]}
-    await advice.done.wait()
+    await result.done.wait()
     yield chunk | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}

@@ -17,6 +17,13 @@ from typing import Any
 
 from dynamo.frontend import main as dynamo_main
 
+from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.dispatcher import wake_gpu
+from dynamo_graphtok.tokenizer.model import TokenizerModel
+from dynamo_graphtok.tokenizer.options import Options
+from dynamo_graphtok.tokenizer.verifier.shadow import StartChild, start_own_child
+
+from ..compat.card import Card
 from ..compat.switches import Switches
 from ..handover.relay import Upstream, reserve_port
 from ..models.peers import Peers, catch_up
@@ -27,7 +34,7 @@ from .children import CANNOT_START, is_restarted, supervised
 from .direct_discovery import bypass_proxy
 from .launch import Commands, Role, hide_public_variables, thread_variables
 from .shared_port import Intake, listening_socket
-from .verifier import use_shared_verifier
+from .verifier import shared_verifier
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +73,8 @@ class Replica:
         _tune_memory()
         _tune_scheduling()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_ENCODING_THREADS))
-        if role.verifier:
-            use_shared_verifier(role.verifier)
+        verifier = shared_verifier(role.verifier) if role.verifier else start_own_child
+        load_tokenizer = functools.partial(_load_tokenizer, self._options, verifier)
         async with contextlib.AsyncExitStack() as stack:
 
             def client(port: int) -> Upstream:
@@ -81,7 +88,9 @@ class Replica:
                 client(role.supervisor_port) if role.supervisor_port else None,
                 counts_stock=not role.index and not role.supervisor_port,
             )
-            server = Server(self._options, self._switches, self._dynamo, self._peers, self._fail)
+            server = Server(
+                self._options, self._switches, self._dynamo, self._peers, load_tokenizer, self._fail
+            )
             stack.push_async_callback(server.aclose)
             await self._serve(server, role)
         return self._status
@@ -144,6 +153,19 @@ class Replica:
             self._fail()
         else:
             logger.info("Serving on %s port %d", config.http_host, config.http_port)
+
+
+def _load_tokenizer(given: FrontendOptions, verifier: StartChild, card: Card) -> Tokenizer:
+    options = Options(
+        given.device,
+        given.gpu_min_bytes,
+        given.gpu_memory_bytes,
+        cache_bytes=0,  # the history keeps the ids
+        verify_share=given.verify_share,
+    )
+    if options.device != "cpu":
+        wake_gpu(options.ordinal)
+    return Tokenizer(TokenizerModel.load(card.tokenizer_folder), options, start_verifier=verifier)
 
 
 def _tls(config: Any) -> ssl.SSLContext | None:

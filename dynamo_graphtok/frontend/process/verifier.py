@@ -15,7 +15,7 @@ import weakref
 from dynamo_graphtok.tokenizer.memory import release_memory
 from dynamo_graphtok.tokenizer.reference import Reference
 from dynamo_graphtok.tokenizer.verifier import child
-from dynamo_graphtok.tokenizer.verifier.shadow import Verifier
+from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
 
 _references: weakref.WeakValueDictionary[bytes, Reference] = weakref.WeakValueDictionary()
 
@@ -41,9 +41,9 @@ class _Link:
             pass
 
 
-def use_shared_verifier(descriptor: int) -> None:
-    """Send this process's samples to the verifier at the other end of an inherited channel."""
-    Verifier.start_child = staticmethod(functools.partial(_Link, socket.socket(fileno=descriptor)))  # type: ignore[assignment]
+def shared_verifier(descriptor: int) -> StartChild:
+    """Return what makes a tokenizer use the verifier at the other end of an inherited channel."""
+    return functools.partial(_Link, socket.socket(fileno=descriptor))
 
 
 def _shared(reference: Reference) -> Reference:

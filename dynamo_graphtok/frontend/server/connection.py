@@ -4,17 +4,14 @@ import asyncio
 import logging
 import re
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-import aiohttp
-from aiohttp import web, web_protocol
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.http_parser import HttpRequestParserPy
 
-from ..handover.relay import HEADER_LIMITS, LOOPBACK, proxy_session
-
-if TYPE_CHECKING:
-    from .http2 import Http2Bridge
+from ..handover.relay import HEADER_LIMITS, LOOPBACK
+from .http2 import Http2Bridge, Http2Clients
 
 logger = logging.getLogger(__name__)
 
@@ -40,25 +37,10 @@ class _RequestParser(HttpRequestParserPy):
         return super().parse_headers([*kept.values()])
 
 
-web_protocol.HttpRequestParser = _RequestParser  # type: ignore[misc]
-
-
 def _send(transport: asyncio.Transport, data: bytes) -> None:
     """One side can still talk just after the other has closed, and uvloop raises on a write then."""
     if not transport.is_closing():
         transport.write(data)
-
-
-class Http2Clients:
-    """What one replica's HTTP/2 connections share.
-
-    Attributes:
-        streams: The number that are under way.
-    """
-
-    def __init__(self) -> None:
-        self.streams = 0
-        self.session = proxy_session(aiohttp.TCPConnector(limit=0))
 
 
 class Connection(web.RequestHandler):
@@ -71,6 +53,16 @@ class Connection(web.RequestHandler):
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
             read_bufsize=_READ_BUFFER_BYTES,
+            **HEADER_LIMITS,
+        )
+        self._parser = _RequestParser(  # in place of the one that aiohttp has just made
+            self,
+            self._loop,
+            _READ_BUFFER_BYTES,
+            max_headers=self.max_headers,
+            payload_exception=web.RequestPayloadError,
+            auto_decompress=False,
+            max_msg_queue_size=self._max_msg_queue_size,
             **HEADER_LIMITS,
         )
         self._http2 = http2
@@ -87,10 +79,8 @@ class Connection(web.RequestHandler):
         elif self._bridge:
             self._bridge.receive(data)
         elif was_new and data.startswith(_HTTP2_PREFACE) and self.transport and not self.ssl_context:
-            from . import http2  # few clients need it
-
             self.keep_alive(False)  # stops aiohttp's idle timer, which sees none of these requests
-            self._bridge = http2.Http2Bridge(self.transport, self._http2)
+            self._bridge = Http2Bridge(self.transport, self._http2)
             self._bridge.receive(data)
         else:
             super().data_received(data)

@@ -71,7 +71,7 @@ async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web
                 if turn.messages.has_media:  # only the worker knows its tokens
                     raise HandOver("media")
                 if options.add_special_tokens:
-                    ids = join_ids([ids], *tokenizer.model.around)
+                    ids = join_ids([ids], *tokenizer.model.special_ids)
         except (InputError, *UNREADABLE) as error:
             raise Refusal(400, f"The request cannot be read: {error}") from None
         except HandOver as error:

@@ -17,7 +17,9 @@ from dynamo._core import Context
 
 _REQUESTS_PER_PING = 4
 _PINGS_AT_ONCE = 2  # so that there is work to do while one is under way
-_SLOW_SECONDS, _MOST_REPEATS = 0.01, 8  # the cause may be another, so requests must still start
+_SLOW_SECONDS = 0.01
+# Stop waiting after this many slow pings, since something other than replies may be slowing the loop.
+_MOST_REPEATS = 8
 _PEAKS_KEPT = 64
 
 
@@ -25,7 +27,8 @@ class Gate:
     """Lets requests through in the order that they came."""
 
     def __init__(self) -> None:
-        self._stopped = Context()  # so waiting for it to stop takes only the trip
+        # A ping waits for this context to stop. It already has, so the wait takes only the round trip.
+        self._stopped = Context()
         self._stopped.stop_generating()
         self._permits = asyncio.Semaphore(_REQUESTS_PER_PING * _PINGS_AT_ONCE)
         self._passed = 0

@@ -26,13 +26,14 @@ from ..handover.relay import LOOPBACK, Upstream, relay
 from ..handover.stock import StockFrontend, model_of
 from ..metrics.replica import Metrics
 from ..models.peers import BUSY_THRESHOLD_PATH, Peers
-from ..models.registry import ModelRegistry
+from ..models.registry import LoadTokenizer, ModelRegistry
 from ..options import FrontendOptions
 from ..prompt.history import History
 from . import counting
 from .admission import Place, Queue
-from .connection import Connection, Http2Clients, upgrade
+from .connection import Connection, upgrade
 from .gate import Gate
+from .http2 import Http2Clients
 from .path import RequestPath
 
 STOCK_METRICS_PATH = "/metrics/stock"
@@ -72,13 +73,14 @@ class Server:
         switches: Switches,
         dynamo: Upstream,
         peers: Peers,
+        load_tokenizer: LoadTokenizer,
         on_fatal: Callable[[], None],
     ) -> None:
         self._switches, self._dynamo, self._peers, self._stock = switches, dynamo, peers, peers.stock
         queue = Queue(options.max_queue, options.queue_bytes or 0, switches.body_limit_mb)
         history = History(options.history_bytes or 0, options.cache_bytes or 0)
         self._metrics = Metrics(queue, history, switches.metrics_prefix)
-        self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, on_fatal)
+        self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, load_tokenizer, on_fatal)
         handovers = StockFrontend(peers.stock, self.models.listing)
         self._path = RequestPath(
             queue, Gate(), history, self.models, handovers, self._metrics, switches, options.merge_ms / 1000

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import aiohttp
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
@@ -20,8 +21,7 @@ from h2.settings import SettingCodes
 from multidict import CIMultiDict
 from yarl import URL
 
-from ..handover.relay import end_to_end
-from .connection import Http2Clients
+from ..handover.relay import end_to_end, proxy_session
 
 _STREAM_WINDOW_BYTES = 1 << 20
 _CONNECTION_WINDOW_BYTES = 16 << 20  # bounds the bodies that one connection has waiting here
@@ -30,6 +30,18 @@ _SETTINGS = {
     SettingCodes.MAX_FRAME_SIZE: _STREAM_WINDOW_BYTES,
     SettingCodes.MAX_CONCURRENT_STREAMS: 1024,
 }
+
+
+class Http2Clients:
+    """What one replica's HTTP/2 connections share.
+
+    Attributes:
+        streams: The number that are under way.
+    """
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self.session = proxy_session(aiohttp.TCPConnector(limit=0))
 
 
 @dataclass

@@ -34,24 +34,24 @@ class CachingEncoder:
         elif engine == "repair":
             self._policy.repair_took(size, seconds)
 
-    def encode(self, namespace: str, data: bytes, around: SpecialIds) -> tuple[Ids, Route]:
+    def encode(self, namespace: str, data: bytes, special: SpecialIds) -> tuple[Ids, Route]:
         if repair := self.cache.find(namespace, data):
-            return self._repair(repair, around)
-        ids, route = self._engines.encode(data, *around)
-        self.cache.remember(namespace, data, without_special_ids(ids, *around))
+            return self._repair(repair, special)
+        ids, route = self._engines.encode(data, *special)
+        self.cache.remember(namespace, data, without_special_ids(ids, *special))
         return ids, route
 
-    async def encode_async(self, namespace: str, data: bytes, around: SpecialIds) -> tuple[Ids, Route]:
+    async def encode_async(self, namespace: str, data: bytes, special: SpecialIds) -> tuple[Ids, Route]:
         if len(data) > _INLINE_LOOKUP_BYTES:
-            return await asyncio.to_thread(self.encode, namespace, data, around)
+            return await asyncio.to_thread(self.encode, namespace, data, special)
         if repair := self.cache.find(namespace, data):
             if self._engines.is_quick(repair.work):
-                return self._repair(repair, around)
-            return await asyncio.to_thread(self._repair, repair, around)
-        ids, route = await self._engines.encode_async(data, *around)
-        self.cache.remember(namespace, data, without_special_ids(ids, *around))
+                return self._repair(repair, special)
+            return await asyncio.to_thread(self._repair, repair, special)
+        ids, route = await self._engines.encode_async(data, *special)
+        self.cache.remember(namespace, data, without_special_ids(ids, *special))
         return ids, route
 
-    def _repair(self, repair: Repair, around: SpecialIds) -> tuple[Ids, Route]:
+    def _repair(self, repair: Repair, special: SpecialIds) -> tuple[Ids, Route]:
         parts = self.cache.apply(repair, lambda window: self._engines.encode(window)[0])
-        return join_ids(parts, *around), REPAIRED
+        return join_ids(parts, *special), REPAIRED

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,19 +16,32 @@ from dynamo_graphtok.errors import Declined, InputError
 
 from ..text import Ids, Text
 from .inputs import UTF8, Packed, join_utf8
+from .pinned import OutputBlocks
 from .plan import SEPARATOR
 from .replay import Replay
 from .slot import MOST_SEPARATORS, Slot
-
-if TYPE_CHECKING:
-    from .engine import GpuEngine
 
 _GROUP_CHARACTERS = 800_000  # a group stays in the CPU's cache while it is converted, joined and copied
 _SHARED_BLOCK_CHARACTERS = 2 << 20  # less text does not deserve one of the largest output blocks
 
 
+class Replayer(Protocol):
+    """What a batch needs of the GPU engine."""
+
+    max_bytes: int
+    outputs: dict[int, OutputBlocks]
+
+    def submit(
+        self,
+        data: Packed,
+        destination: Callable[[], tuple[int, int] | None],
+        collect: Callable[[Slot], Any],
+        /,
+    ) -> Replay[Any]: ...
+
+
 def encode_batch(
-    engine: GpuEngine, texts: Sequence[Text], lengths: list[int], prefix: Sequence[int], suffix: Sequence[int]
+    engine: Replayer, texts: Sequence[Text], lengths: list[int], prefix: Sequence[int], suffix: Sequence[int]
 ) -> list[Ids | None]:
     """Return the ids of each text, given the `len` of each.
 
@@ -88,7 +101,7 @@ def _split(ids: Ids, places: Ids, prefix: Sequence[int], suffix: Sequence[int]) 
 class _Output:
     """Has one replay after another write to the same lent block, which saves copying the ids."""
 
-    def __init__(self, engine: GpuEngine) -> None:
+    def __init__(self, engine: Replayer) -> None:
         self._engine = engine
         self._free = np.empty(0, np.uint32)  # the rest of the block
         self._address = 0

@@ -28,6 +28,19 @@ RESTART_SECONDS = 30.0
 _disowned: list[Verifier] = []  # in a forked child, where the pipes' locks may be held for good
 
 
+StartChild = Callable[[], Any]  # returns a `subprocess.Popen`, or something that acts as one
+
+
+def start_own_child() -> subprocess.Popen[bytes]:
+    """Start a process that checks for one verifier alone."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.child"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+
+
 class _Offer(NamedTuple):
     text: str | bytes | Spans
     size: int
@@ -48,8 +61,9 @@ class Verifier:
         share: float,
         on_wrong_ids: Callable[[str], None],
         on_wrong_spans: Callable[[str], None],
+        start_child: StartChild,
     ) -> None:
-        self._reference = reference
+        self._reference, self._start_child = reference, start_child
         self._share = share
         self._on_wrong_ids, self._on_wrong_spans = on_wrong_ids, on_wrong_spans
         self.verified = self.skipped = 0
@@ -89,21 +103,11 @@ class Verifier:
                 self._closed.wait(RESTART_SECONDS)
                 self._idle = True
 
-    @staticmethod
-    def start_child() -> subprocess.Popen[bytes]:
-        """Start the process that checks. The frontend replaces this, so that its replicas share one."""
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-
     def _serve(self) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
-            child = self._child = self.start_child()
+            child = self._child = self._start_child()
         assert child.stdin is not None and child.stdout is not None
         requests, replies = child.stdin, child.stdout
 

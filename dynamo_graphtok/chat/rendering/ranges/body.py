@@ -36,10 +36,12 @@ RANGE = re.compile(f"{MARK}[0-9]+{MARK}")
 
 _decode_text = msgspec.json.Decoder(str).decode
 
-# A `Raw` does not say where it lies, and asking through the buffer protocol costs three times as much as
-# reading the pointer from its C struct. The check at the end of this module guards the struct's layout.
-_RAW_POINTER = object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)
-_word_at = ctypes.c_size_t.from_address
+# A `Raw` does not say where it lies, but the buffer protocol does. A `Py_buffer` begins with the address.
+_PyBuffer = ctypes.c_size_t * 16  # more room than one needs
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
 
 
 class SharedText(NamedTuple):
@@ -77,12 +79,12 @@ class Body:
     @staticmethod
     def offset(data: bytes | bytearray | memoryview, raw: msgspec.Raw) -> int:
         """Return where `raw`, which was decoded from `data`, starts in it."""
-        return _word_at(id(raw) + _RAW_POINTER).value - _address(data)
+        return _address(raw) - _address(data)
 
     def text(self, raw: msgspec.Raw) -> str:
         """Return a JSON string's text, or a placeholder for it. Raises `msgspec.ValidationError`."""
         if (size := len(raw) - 2) >= SHORTEST_RANGE and type(raw) is msgspec.Raw:
-            start = _word_at(id(raw) + _RAW_POINTER).value - self._address + 1
+            start = _address(raw) - self._address + 1
             if 0 < start < self._room - size and self.view[start - 1] == 0x22:
                 return f"\ud800{start << START_SHIFT | start + size}\ud800"
         return _decode_text(raw)
@@ -124,9 +126,11 @@ class Body:
 CURRENT: ContextVar[Body | None] = ContextVar("body", default=None)  # that of the rendering under way
 
 
-def _address(data: bytes | bytearray | memoryview) -> int:
-    whole = msgspec.Raw(data)
-    return _word_at(id(whole) + _RAW_POINTER).value
+def _address(data: bytes | bytearray | memoryview | msgspec.Raw) -> int:
+    _get_buffer(data, buffer := _PyBuffer(), 0)
+    address = buffer[0]
+    _release_buffer(buffer)
+    return address
 
 
 def bounds(number: int) -> tuple[int, int]:
@@ -138,12 +142,3 @@ def resolved(value: Any) -> Any:
     """`Body.resolve` for the rendering under way."""
     body = CURRENT.get()
     return body.resolve(value) if body else value
-
-
-def _check_layout() -> None:
-    data = b"[0, 1]"
-    if Body.offset(data, msgspec.json.decode(data, type=list[msgspec.Raw])[1]) != data.index(b"1"):
-        raise ImportError(f"msgspec {msgspec.__version__} lays out `Raw` in a way that is not supported")
-
-
-_check_layout()

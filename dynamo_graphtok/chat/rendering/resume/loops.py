@@ -29,10 +29,15 @@ _RECENT, _SPREAD = 8, 16  # a loop has a checkpoint before each of its last iter
 _MOST_STATE_BYTES = 256 << 10  # for all checkpoints of a loop together
 _TRACE_BYTES, _CHECKPOINT_BYTES = 400, 184  # their tuples and numbers
 
-# The iteration that comes next, the furthest message that those before it depend on, the sections that they
-# completed, the size that they gave the next one, and the pickled state: the fields of namespaces that they
-# set, and the lengths of the lists that they appended to.
-Checkpoint = tuple[int, int, int, int, bytes]
+
+class Checkpoint(NamedTuple):
+    """A loop's state between two iterations."""
+
+    iteration: int  # the one that comes next
+    reach: int  # the furthest message that the earlier iterations depend on
+    sections: int  # how many sections of the plan they completed
+    size: int  # how much they wrote into the next section
+    state: bytes  # pickled: the namespace fields that they set, and the lengths of the lists that they filled
 
 
 class LoopTrace(NamedTuple):
@@ -48,7 +53,7 @@ class LoopTrace(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        states = sum(map(sys.getsizeof, {checkpoint[4] for checkpoint in self.checkpoints}))
+        states = sum(map(sys.getsizeof, {checkpoint.state for checkpoint in self.checkpoints}))
         states += sum([sys.getsizeof(each) for kept in self.lists for each in (kept, *kept.values())])
         return _TRACE_BYTES + len(self.inputs) + _CHECKPOINT_BYTES * len(self.checkpoints) + states
 
@@ -151,7 +156,7 @@ class Loop:
             self._checkpoints = [
                 each
                 for each in self._checkpoints
-                if each[0] >= recent or not each[0] % stride or each[0] in pinned
+                if each.iteration >= recent or not each.iteration % stride or each.iteration in pinned
             ]
         start = self.start + 1
         due = {*range(start + -start % stride, self.count, stride), *range(max(start, recent), self.count)}
@@ -160,7 +165,9 @@ class Loop:
     def _resume(self, earlier: LoopTrace, shared: int) -> None:
         moved = [min(pair) for pair in zip(earlier.pivots, self._pivots, strict=True) if pair[0] != pair[1]]
         limit = min(moved, default=self.count)
-        self._checkpoints = [each for each in earlier.checkpoints if each[1] < shared and each[0] < limit]
+        self._checkpoints = [
+            each for each in earlier.checkpoints if each.reach < shared and each.iteration < limit
+        ]
         if not self._checkpoints:
             return
         self.start, self._items.conversation.reach, sections, size, self._state = self._checkpoints[-1]
@@ -168,7 +175,7 @@ class Loop:
             first = earlier.first_section
             self._run.plan.copy(self._run.sections[first : first + sections + 1], size)
         if self._state:
-            self._state_bytes = sum(map(len, {each[4] for each in self._checkpoints}))
+            self._state_bytes = sum(map(len, {each.state for each in self._checkpoints}))
             fields, lengths = pickle.loads(self._state)
             for index, value in fields.items():
                 space, name = self._cells[index]
@@ -210,7 +217,7 @@ class Loop:
             first = self._first_section
             places = self._run.plan.flush() if self._writes else [(0, 0)] * len(self._new)
             for (iteration, reach, state), (section, size) in zip(self._new, places, strict=True):
-                self._checkpoints.append((iteration, reach, section - first, size, state))
+                self._checkpoints.append(Checkpoint(iteration, reach, section - first, size, state))
             lists = tuple([each.finish((self._number, index)) for index, each in enumerate(self._lists)])
             self._run.traces[self._number] = LoopTrace(
                 trace.inputs, trace.stops, self._pivots, first, tuple(self._checkpoints), lists=lists
