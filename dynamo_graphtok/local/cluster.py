@@ -14,6 +14,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from .models import Model, Script
 from .processes import HOST, ClusterError, Process, free_ports
 
@@ -42,6 +44,10 @@ class Frontend:
     @property
     def url(self) -> str:
         return self.urls[0]
+
+    def children(self, module: str = "dynamo_graphtok.frontend") -> list[psutil.Process]:
+        """List the supervisor's children that run `module`, which by default are the replicas."""
+        return [each for each in psutil.Process(self.process.pid).children() if module in each.cmdline()]
 
     def serves(self, names: Collection[str]) -> bool:
         """Whether every replica lists all of these models."""

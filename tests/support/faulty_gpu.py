@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from dynamo_graphtok.errors import DeviceError
+from dynamo_graphtok.frontend.process import launch
 from dynamo_graphtok.frontend.process.main import main
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests.support.tokenizers import ScriptedGpu
@@ -26,11 +27,12 @@ class FaultyGpu(ScriptedGpu):
         return ids
 
 
-def with_faulty_gpu(self, model, options, original=Tokenizer.__init__):
+def with_faulty_gpu(self, model, options, original=Tokenizer.__init__, **more):
     while GATE.exists():
         time.sleep(0.02)
-    original(self, model, options, open_gpu=lambda *_: FaultyGpu(model))
+    original(self, model, options, open_gpu=lambda *_: FaultyGpu(model), **more)
 
 
 Tokenizer.__init__ = with_faulty_gpu
+launch.REPLICA_MODULE = __spec__.name
 main()

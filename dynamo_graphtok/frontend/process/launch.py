@@ -11,6 +11,7 @@ from ..handover.relay import LOOPBACK
 from .budget import ReplicaPlan
 from .children import Child
 
+REPLICA_MODULE = "dynamo_graphtok.frontend"
 _ROLE = "_GRAPHTOK_ROLE"
 # Flags that belong to the public port or to the whole command, with their variables.
 _PUBLIC = {
@@ -28,11 +29,11 @@ class Role:
     """A replica's place among the frontend's processes. All ports are on loopback."""
 
     stock_port: int
-    index: int = 0
-    private_ports: Sequence[int] = ()  # of every replica, if there are several
-    supervisor_port: int | None = None  # if they share the public port
-    lane: tuple[int, int] | None = None  # the descriptors through which its connections then come
-    verifier: int | None = None  # the descriptor of the channel to the replicas' verifier
+    index: int
+    private_ports: Sequence[int]  # of every replica
+    supervisor_port: int | None  # if they share the public port
+    lane: tuple[int, int] | None  # the descriptors through which its connections then come
+    verifier: int  # the descriptor of the channel to the replicas' verifier
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -66,16 +67,14 @@ class Commands:
 
     def start_replica(self, plan: ReplicaPlan, role: Role, identity: dict[str, str]) -> Child:
         port = self.config.http_port + (0 if role.lane else role.index)
-        command = ["dynamo_graphtok.frontend", *self.arguments]
+        command = [REPLICA_MODULE, *self.arguments]
         command += [f"--graphtok-{name.replace('_', '-')}={getattr(plan.options, name)}" for name in _PLANNED]
         command += ["--http-port", str(port), *["--no-serve-indexer"] * bool(role.index)]
         # The caches grow into fresh memory, and huge pages spare them most of the faults.
-        env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **thread_variables(plan)}
+        env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **_thread_variables(plan)}
         env |= _without(*(_FIXED_PORTS if role.index else ())) | {_ROLE: json.dumps(asdict(role))}
         name = f"Replica {role.index} on port {port}"
-        return Child(
-            name, command, env | identity, plan.cores, [*(role.lane or ()), *filter(None, [role.verifier])]
-        )
+        return Child(name, command, env | identity, plan.cores, [*(role.lane or ()), role.verifier])
 
 
 def start_verifier(channel: int) -> Child:
@@ -88,7 +87,7 @@ def start_verifier(channel: int) -> Child:
     return Child("The verifier", [f"{__package__}.verifier", str(channel)], env, descriptors=[channel])
 
 
-def thread_variables(plan: ReplicaPlan) -> dict[str, str]:
+def _thread_variables(plan: ReplicaPlan) -> dict[str, str]:
     """Size a replica's pools. Each library would start a thread for every core of the host."""
     return {
         "DYN_RUNTIME_NUM_WORKER_THREADS": str(min(plan.threads, 2)),  # more would only queue for the GIL

@@ -1,4 +1,4 @@
-"""The entry point: checks Dynamo, reads the flags, and runs one replica or a supervisor of several."""
+"""The entry point: checks Dynamo, reads the flags, and runs the supervisor or one of its replicas."""
 
 import importlib.metadata
 import inspect
@@ -83,10 +83,6 @@ def main() -> None:
         len(plans),
         *((size or 0) >> 20 for size in sizes),
     )
-    if len(plans) == 1 and config.discovery_backend != "kubernetes":  # where a supervisor keeps the record
-        from .replica import Replica
-
-        sys.exit(uvloop.run(Replica(commands, plans[0].options).run_alone(plans[0])))
     from .supervisor import Supervisor  # it has no need of a replica's modules, which take memory
 
     sys.exit(uvloop.run(Supervisor(commands, plans, shares_port=options.replicas is None).run()))

@@ -21,7 +21,7 @@ from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.dispatcher import wake_gpu
 from dynamo_graphtok.tokenizer.model import TokenizerModel
 from dynamo_graphtok.tokenizer.options import Options
-from dynamo_graphtok.tokenizer.verifier.shadow import StartChild, start_own_child
+from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
 
 from ..compat.card import Card
 from ..compat.switches import Switches
@@ -29,10 +29,9 @@ from ..handover.relay import Upstream, reserve_port
 from ..models.peers import Peers, catch_up
 from ..options import FrontendOptions
 from ..server.http import Server
-from .budget import ReplicaPlan
-from .children import CANNOT_START, is_restarted, supervised
+from .children import CANNOT_START, is_restarted
 from .direct_discovery import bypass_proxy
-from .launch import Commands, Role, hide_public_variables, thread_variables
+from .launch import Commands, Role, hide_public_variables
 from .shared_port import Intake, listening_socket
 from .verifier import shared_verifier
 
@@ -58,23 +57,12 @@ class Replica:
         self._ending = asyncio.Event()
         self._intake: Intake | None = None
 
-    async def run_alone(self, plan: ReplicaPlan) -> int:
-        """Run as the only replica, which has no supervisor and so starts the stock frontend itself."""
-        with reserve_port() as holder:
-            port = holder.getsockname()[1]
-            stock = self._commands.start_stock(port, plan.stock_cache_bytes, {})
-            stock.on_restart = lambda: catch_up(self._peers.stock, [self._dynamo])
-            os.environ.update(thread_variables(plan) | os.environ)
-            async with supervised([stock], self._fail):
-                return await self.run(Role(port))
-
     async def run(self, role: Role) -> int:
         """Serve until a signal or a fatal error, and return the exit status."""
         _tune_memory()
         _tune_scheduling()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_ENCODING_THREADS))
-        verifier = shared_verifier(role.verifier) if role.verifier else start_own_child
-        load_tokenizer = functools.partial(_load_tokenizer, self._options, verifier)
+        load_tokenizer = functools.partial(_load_tokenizer, self._options, shared_verifier(role.verifier))
         async with contextlib.AsyncExitStack() as stack:
 
             def client(port: int) -> Upstream:
@@ -141,8 +129,7 @@ class Replica:
         config, backlog = self._commands.config, self._switches.listen_backlog
         try:
             tls = _tls(config)
-            if role.private_ports:
-                await server.listen_to_peers(role.private_ports[role.index])
+            await server.listen_to_peers(role.private_ports[role.index])
             if role.lane:
                 self._intake = Intake(role.lane, functools.partial(server.adopt, tls), server.shed)
                 self._intake.open()

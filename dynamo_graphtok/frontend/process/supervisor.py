@@ -62,7 +62,7 @@ class Supervisor:
         overview = Overview(
             dict(zip(port.lanes, replicas, strict=True)), stock, self._switches.metrics_prefix
         )
-        own_port = verifier = None
+        own_port = None
         if self._shares_port:
             server = web.Server(overview.handle, access_log=None)
             listener = await asyncio.get_running_loop().create_server(server, LOOPBACK, 0)
@@ -72,10 +72,10 @@ class Supervisor:
         helpers = [self._in_pod(start_stock, "-graphtok-stock")]
         helpers[0].on_end.append(partial(overview.ended, stock))
         helpers[0].on_restart = partial(catch_up, stock, replicas)
+        near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+        verifier = near.fileno()
         if self._plans[0].options.verify_share:
-            near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             helpers.append(start_verifier(far.fileno()))
-            verifier = near.fileno()
         await stack.enter_async_context(supervised(helpers, self._fail))
 
         children, ports = [], [each.port for each in replicas]

@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
-import psutil
 import pytest
 
 from dynamo_graphtok.local import Cluster, Model, Script
@@ -150,7 +149,7 @@ def test_each_of_a_models_worker_sets_gets_the_prompt_of_its_own_template(rig):
 
 
 def test_a_model_goes_with_its_last_worker_and_leaves_no_memory_behind(rig):
-    model, process, memory = Model("restarted", folder("qwen3")), psutil.Process(rig.frontend.process.pid), []
+    model, (process,), memory = Model("restarted", folder("qwen3")), rig.frontend.children(), []
     for _ in range(3):
         worker = rig.cluster.scripted_worker(model)
         rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted")).status == 200, 200)

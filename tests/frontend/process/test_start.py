@@ -68,17 +68,20 @@ def test_an_untested_minor_release_of_dynamo_needs_a_flag(tmp_path):
     assert (allowed.returncode, "--router-mode" in allowed.stdout) == (0, True)
 
 
-def test_a_card_that_cannot_be_read_ends_the_frontend():
-    program = (
+def test_a_card_that_cannot_be_read_ends_the_frontend(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "newer_cards.py").write_text(
         "from dynamo_graphtok.frontend.models import registry\n"
+        "from dynamo_graphtok.frontend.process import launch\n"
         "from dynamo_graphtok.frontend.process.main import main\n"
         "registry.read_card = lambda _: {}['renamed_field']\n"
+        "launch.REPLICA_MODULE = 'newer_cards'\n"
         "main()"
     )
     with Cluster(QUIET) as cluster:
         cluster.scripted_worker(Model("m", folder("smollm2")))
         flags = ["--graphtok-replicas", "1", "--http-port", str(free_ports()[0])]
-        process = cluster.start("frontend", ["-c", program, *flags])
+        process = cluster.start("frontend", ["-m", "newer_cards", *flags])
         assert process.popen.wait(200) == 2
         assert "Cannot read the card of m" in process.log()
         assert "renamed_field" in process.log()

@@ -8,7 +8,6 @@ import random
 import signal
 
 import aiohttp
-import psutil
 
 from dynamo_graphtok.local import Cluster, Model, Script
 from tests.chat.rendering.cases import evolving
@@ -111,11 +110,7 @@ def test_mixed_traffic():
         flags += [f"--graphtok-history-bytes={HISTORY_BYTES}", "--graphtok-cache-bytes=1M"]
         frontend = cluster.frontend(flags=flags)
         cluster.wait_ready()
-        traffic, port, process = (
-            Traffic(frontend.url),
-            frontend.ports[0],
-            psutil.Process(frontend.process.pid),
-        )
+        traffic, port, (process,) = Traffic(frontend.url), frontend.ports[0], frontend.children()
         checked, memory, descriptors, after_the_kill = 0, [], [], collections.Counter()
 
         async def kill_in_mid_round():
