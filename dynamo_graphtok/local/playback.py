@@ -1,7 +1,7 @@
 """Cut a scripted reply into chunks, and send each when it is due."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .models import Script
@@ -43,6 +43,33 @@ def make_chunks(script: Script, interval: int, prompt_tokens: int, max_tokens: i
         reason = "length" if len(ids) < len(script.ids) else script.finish_reason
         chunks[-1].update(finish_reason=reason, completion_usage=usage)
     return chunks
+
+
+def as_requested(chunks: list[Chunk], request: dict[str, Any], prompt: Sequence[int]) -> list[Chunk]:
+    """Add the logprobs and the choices that a request asks for, as vLLM does. All choices say the same."""
+    wanted = request.get("output_options") or {}
+    if (count := wanted.get("logprobs")) is not None:
+        for chunk in chunks:
+            chunk["log_probs"] = [*map(made_up_logprob, chunk["token_ids"])]
+            chunk["top_logprobs"] = [_candidates(token, count) for token in chunk["token_ids"]]
+    if (count := wanted.get("prompt_logprobs")) is not None and chunks:
+        places = [
+            {str(each.pop("token_id")): each for each in _candidates(token, count)} for token in prompt[1:]
+        ]
+        chunks[-1]["engine_data"] = {"prompt_logprobs": [None, *places]}
+    if (choices := request["sampling_options"].get("n") or 1) == 1:
+        return chunks
+    return [chunk | {"index": index} for chunk in chunks for index in range(choices)]
+
+
+def made_up_logprob(token: int) -> float:
+    return -2 - token % 64 / 8
+
+
+def _candidates(token: int, count: int) -> list[dict[str, Any]]:
+    """List the token, and then `count` others that were likelier."""
+    others = [{"token_id": token + rank, "rank": rank, "logprob": -rank / 16} for rank in range(1, count + 1)]
+    return [{"token_id": token, "rank": count + 1, "logprob": made_up_logprob(token)}, *others]
 
 
 class Pacer:

@@ -21,7 +21,7 @@ from dynamo.runtime import DistributedRuntime
 
 from .kv_events import BLOCK_TOKENS, PrefixCache
 from .models import Script
-from .playback import Chunk, Pacer, Playback, make_chunks, stream_interval
+from .playback import Chunk, Pacer, Playback, as_requested, make_chunks, stream_interval
 
 
 class Player:
@@ -55,6 +55,7 @@ class Player:
         prompt_tokens = len(prompt) // 4 if packed else len(prompt)
         limit = request["stop_conditions"].get("max_tokens")
         chunks = make_chunks(script, stream_interval(script, request), prompt_tokens, limit)
+        chunks = as_requested(chunks, request, memoryview(prompt).cast("I") if packed else prompt)
         queue: asyncio.Queue[Chunk | None] = asyncio.Queue()
         send = queue.put_nowait if response_sender is None else response_sender.send
         reply = Playback(
