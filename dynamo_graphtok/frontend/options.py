@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -13,6 +14,14 @@ from .compat.switches import is_true
 
 def _flag(default: Any, parse: Callable[[str], Any], text: str, **more: Any) -> Any:
     return field(default=default, metadata={"type": parse, "help": text, "more": more})
+
+
+def _store_url(text: str) -> str:
+    if text and not re.match(
+        r"(valkeys?|rediss?|unix)://.", text
+    ):  # it may hold a password, so is not quoted
+        raise argparse.ArgumentTypeError("give a URL such as valkey://HOST:6379 or redis://HOST:6379")
+    return text
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,15 @@ class FrontendOptions:
         1_000_000, values.count_between(1, 1_000_000), "requests that may wait for their ids; more get a 429"
     )
     queue_bytes: int | None = _flag(None, values.size, "memory for requests that wait for their ids")
+    store_bytes: int | None = _flag(
+        None, values.size, "memory for stored responses, which the replicas share; 0 stores none"
+    )
+    store_seconds: int = _flag(
+        86_400, values.count_between(1, 10**9), "how long a stored response is kept after its last use"
+    )
+    store_url: str = _flag(
+        "", _store_url, "a Valkey or Redis server for stored responses, in place of memory"
+    )
     verify_share: float = _flag(
         0.05, values.share, "share of one core for the shadow verifier; 0 turns it off"
     )
@@ -65,7 +83,7 @@ def option_parser() -> argparse.ArgumentParser:
     )
     for option in fields(FrontendOptions):
         variable = f"GRAPHTOK_{option.name.upper()}"
-        default = "chosen to suit the machine" if option.default is None else "%(default)s"
+        default = {None: "chosen to suit the machine", "": "none"}.get(option.default, "%(default)s")
         parser.add_argument(
             "--graphtok-" + option.name.replace("_", "-"),
             dest=option.name,

@@ -15,7 +15,8 @@ _REPLICA_BYTES = 550 * _MIB  # with its encoding threads and room to load a mode
 _CUDA_HOST_BYTES = 400 * _MIB
 _CUDA_CONTEXT_BYTES = 530 * _MIB  # on the GPU
 _LEAST_SPARE_BYTES = 256 * _MIB  # for a further replica's caches, or else it is not worth starting
-_STOCK_CACHE_BYTES, _STOCK_CACHE_PART = 1024 * _MIB, 16  # its most, and its part of the spare memory
+# The stock frontend's cache and the stored responses each get this part of the spare memory, within bounds.
+_POD_CACHE_SHARE, _LEAST_POD_CACHE_BYTES, _MOST_POD_CACHE_BYTES = 1 / 16, 16 * _MIB, 1024 * _MIB
 _LEAST_QUEUE_BYTES = 16 * _MIB
 _CACHED_SHARE = 0.75  # of the spare memory; the rest is for replies under way and gaps in the heap
 # Each size's most, and its weight on the CPU and on the GPU, where ids are kept only after a fault.
@@ -41,7 +42,8 @@ def plan_replicas(options: FrontendOptions, limits: Limits, *, file_discovery: b
     has_gpu = contexts is not None or options.device.startswith("cuda")
     has_gpu = has_gpu or (options.device == "auto" and gpu_name() is not None)  # MIG hides its free memory
     idle = _REPLICA_BYTES + _CUDA_HOST_BYTES * has_gpu
-    memory = limits.memory - _SHARED_BYTES
+    store = 0 if options.store_url else options.store_bytes
+    memory = limits.memory - _SHARED_BYTES - (store or 0)
     given = sum(getattr(options, name) or 0 for name in _SIZES)
     bounds = [options.max_replicas, limits.usable_cores, memory // (idle + max(given, _LEAST_SPARE_BYTES))]
     if contexts is not None and options.device != "auto":
@@ -49,7 +51,11 @@ def plan_replicas(options: FrontendOptions, limits: Limits, *, file_discovery: b
     if file_discovery and limits.inotify_instances < _INOTIFY_INSTANCES * (options.max_replicas + 1):
         bounds.append(int(limits.inotify_instances) // _INOTIFY_INSTANCES - 1)
     count = options.replicas or max(1, min(bounds))
-    stock_cache = min(max((memory - count * (idle + given)) // _STOCK_CACHE_PART, _MIB), _STOCK_CACHE_BYTES)
+    stock_cache = int((memory - count * (idle + given)) * _POD_CACHE_SHARE)
+    stock_cache = min(max(stock_cache, _LEAST_POD_CACHE_BYTES), _MOST_POD_CACHE_BYTES)
+    if store is None:
+        store = stock_cache
+        memory -= store
     spare = max(0, int(((memory - stock_cache) // count - idle) * _CACHED_SHARE) - given)
 
     share, left_over = divmod(len(limits.cores), count)
@@ -65,6 +71,7 @@ def plan_replicas(options: FrontendOptions, limits: Limits, *, file_discovery: b
             replicas=1,
             device="cpu" if is_left_out else options.device,
             verify_share=options.verify_share / count,
+            store_bytes=store,
             **_sizes(options, spare, on_gpu=has_gpu and not is_left_out),  # type: ignore[arg-type]
         )
         cores = limits.cores[index * share : (index + 1) * share] if pinned else limits.cores

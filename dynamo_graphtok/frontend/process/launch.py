@@ -21,7 +21,15 @@ _PUBLIC = {
     "--dump-config-to": "DYN_DUMP_CONFIG_TO",
 }
 _FIXED_PORTS = ("DYN_TCP_RPC_PORT", "DYN_TCP_RESPONSE_STREAM_PORT", "DYN_ENABLE_RL")  # one process's only
-_PLANNED = ("replicas", "device", "verify_share", "queue_bytes", "history_bytes", "cache_bytes")
+_PLANNED = (
+    "replicas",
+    "device",
+    "verify_share",
+    "queue_bytes",
+    "history_bytes",
+    "cache_bytes",
+    "store_bytes",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Role:
     supervisor_port: int | None  # if they share the public port
     lane: tuple[int, int] | None  # the descriptors through which its connections then come
     verifier: int  # the descriptor of the channel to the replicas' verifier
+    store: int  # the descriptor of the memory for stored responses
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -74,7 +83,9 @@ class Commands:
         env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **_thread_variables(plan)}
         env |= _without(*(_FIXED_PORTS if role.index else ())) | {_ROLE: json.dumps(asdict(role))}
         name = f"Replica {role.index} on port {port}"
-        return Child(name, command, env | identity, plan.cores, [*(role.lane or ()), role.verifier])
+        return Child(
+            name, command, env | identity, plan.cores, [*(role.lane or ()), role.verifier, role.store]
+        )
 
 
 def start_verifier(channel: int) -> Child:

@@ -79,9 +79,10 @@ def main() -> None:
     plans = plan_replicas(options, read_limits(), file_discovery=config.discovery_backend == "file")
     sizes = plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.queue_bytes
     logger.info(
-        "Replicas: %d, each with up to %d MiB of history, %d MiB of ids and %d MiB of queue",
+        "Replicas: %d, each with up to %d MiB of history, %d MiB of ids and %d MiB of queue. "
+        "They share %d MiB for stored responses",
         len(plans),
-        *((size or 0) >> 20 for size in sizes),
+        *((size or 0) >> 20 for size in (*sizes, plans[0].options.store_bytes)),
     )
     from .supervisor import Supervisor  # it has no need of a replica's modules, which take memory
 

@@ -13,6 +13,7 @@ from aiohttp import web
 from ..compat.switches import Switches
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
 from ..models.peers import catch_up
+from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
 from .launch import Commands, Role, start_verifier
@@ -78,9 +79,12 @@ class Supervisor:
             helpers.append(start_verifier(far.fileno()))
         await stack.enter_async_context(supervised(helpers, self._fail))
 
+        store = ring_memory(self._plans[0].options.store_bytes or 0)
         children, ports = [], [each.port for each in replicas]
         for index, (plan, lane) in enumerate(zip(self._plans, port.lanes, strict=True)):
-            role = Role(stock.port, index, ports, own_port, lane.descriptors if own_port else None, verifier)
+            role = Role(
+                stock.port, index, ports, own_port, lane.descriptors if own_port else None, verifier, store
+            )
             # The first keeps the pod's own identity, under which it may serve the indexer.
             child = self._in_pod(
                 partial(self._commands.start_replica, plan, role), f"-graphtok-{index}" * bool(index)

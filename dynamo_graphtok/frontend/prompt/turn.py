@@ -118,6 +118,11 @@ class Turn:
         """A body with all of the request's fields, but perhaps only the last elements of its list."""
         return self._excerpt.decoded
 
+    @property
+    def elements_json(self) -> memoryview:
+        """The list's elements, as they stand in the body. `read_messages` must have found at least one."""
+        return memoryview(self._body)[self._excerpt.origin :][: self.messages.outline.ends[-1]]
+
     def _read_top_level(self) -> None:
         api, body = self._api, self._body
         opening = _list_opening(api.list_name).search(body)

@@ -61,6 +61,7 @@ def test_v1_without_limits(tmp_path):
         ({"memory": 3 * GIB}, 2),
         ({"memory": 0}, 1),
         ({"memory": 16 * GIB, "cache_bytes": 4 * GIB}, 3),
+        ({"memory": 3 * GIB, "store_bytes": GIB}, 1),
         ({"max_replicas": 64, "file_discovery": True}, 9),
         ({"replicas": 20, "memory": GIB}, 20),
     ],
@@ -76,7 +77,8 @@ def test_full_caches_fit_the_memory(memory, device):
     sizes = [
         each.options.queue_bytes + each.options.history_bytes + each.options.cache_bytes for each in plans
     ]
-    assert min(plans[0].options.history_bytes, plans[0].options.cache_bytes) > 0
+    assert min(plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.store_bytes) > 0
+    sizes.append(plans[0].options.store_bytes)
     assert sum(sizes) + plans[0].stock_cache_bytes + (len(plans) + 1) * 450 * MIB < memory
 
 
