@@ -11,8 +11,9 @@ struct alignas(16) Request {
     u32 size;  // bytes of input
     u32 room;  // ids that fit at `output`
     u32* output;
-    u32 units;       // in an input that is not plain UTF-8: see rewrite.cuh
-    u32 separators;  // SEPARATOR_BYTEs in a batch: aliases (added.cuh) that stand between its texts
+    u32 units;        // in an input that is not plain UTF-8: see rewrite.cuh
+    u32 separators;   // SEPARATOR_BYTEs in a batch: aliases (added.cuh) that stand between its texts
+    const u8* input;  // in pinned host memory or on the device
 };
 
 // Shared with the host, which fills the request and clears `reply` before each replay.
@@ -44,6 +45,7 @@ struct alignas(16) State {
     u32 rewrite_ticket;
     u32 separators;
     u32 separators_seen;
+    const u8* input;
 };
 
 static_assert(sizeof(State) <= 128, "its size in graphs/encode.toml");

@@ -1,6 +1,6 @@
 // Copies packed spans from pinned host memory to the device, where `gather` can search and revisit them.
 //
-// Reads   host_input
+// Reads   state.input
 // Writes  fetched; backslashes_only: for each stretch of FETCH_STRETCH bytes, whether it holds nothing else
 // A warp owns a stretch, and a thread 16 bytes.
 #include "common.cuh"
@@ -11,9 +11,10 @@ STAGE(fetch, 8) {
     constexpr u32 BACKSLASHES = 0x01010101u * '\\';
     await_previous_stage();
     const u32 size = b.state->input_size;
+    const uint4* input = (const uint4*)b.state->input;
     for (u32 stretch = blockIdx.x * WARPS + warp_id(); stretch * FETCH_STRETCH < size; stretch += gridDim.x * WARPS) {
         const u32 index = 32 * stretch + lane_id();
-        const uint4 bytes = ((const uint4*)b.host_input)[index];
+        const uint4 bytes = input[index];
         ((uint4*)b.fetched)[index] = bytes;
         const bool others =
             (bytes.x ^ BACKSLASHES) | (bytes.y ^ BACKSLASHES) | (bytes.z ^ BACKSLASHES) | (bytes.w ^ BACKSLASHES);

@@ -1,6 +1,6 @@
 // Brings the text in, and does all that can overlap with reading it from pinned host memory.
 //
-// Reads   input
+// Reads   state.input, or device_text if an earlier stage has made the text from units
 // Writes  raw (END_BYTE after the text), state.failure for invalid UTF-8, state.needs_nfc.
 //         Added tokens become aliases here, unless they can overlap: then `found` and `ids` get every
 //         candidate's length and alias, and `chains` picks among them.
@@ -15,10 +15,10 @@ constexpr u32 SPAN = MARGIN + TILE + MARGIN;
 static_assert(SPAN / 16 <= THREADS, "one 16-byte load a thread");
 
 // Sixteen bytes of the request: zero before its start, END_BYTE after its end.
-DEVICE uint4 fetch(const Buffers& b, int position, int size) {
+DEVICE uint4 fetch(const u8* input, int position, int size) {
     if (position < 0) return {0, 0, 0, 0};
     if (position >= size) return {NONE, NONE, NONE, NONE};
-    uint4 bytes = *(const uint4*)(b.input + position);
+    uint4 bytes = *(const uint4*)(input + position);
     const int live = size - position;
     if (live < 16) {
         bytes.x |= ~low_bits(8 * live);
@@ -82,12 +82,13 @@ STAGE(ingest, 8) {
     starts_added[threadIdx.x] = __ldg(b.added_branches + threadIdx.x) != 0;
     await_previous_stage();
     const u32 size = b.state->size;
+    const u8* input = b.state->units ? b.device_text : b.state->input;
     for (u32 tile = blockIdx.x; tile < tiles_for(size); tile += gridDim.x) {
         const u32 origin = tile * TILE - MARGIN;  // wraps below zero in the first tile
         if (threadIdx.x < SPAN / 16) {
             // The tile comes first, so that its warps read whole aligned lines over the bus.
             const u32 slot = (threadIdx.x + MARGIN / 16) % (SPAN / 16);
-            const uint4 bytes = fetch(b, origin + 16 * slot, size);
+            const uint4 bytes = fetch(input, origin + 16 * slot, size);
             ((uint4*)window)[slot] = bytes;
             ((uint4*)result)[slot] = ADDED_OVERLAP ? uint4{0, 0, 0, 0} : bytes;
         }

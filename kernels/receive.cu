@@ -1,4 +1,4 @@
-// First stage: brings the request's sizes and destination from the host, once. Reads of one host
+// First stage: brings the request's sizes and addresses from the host, once. Reads of one host
 // address are served one at a time, so every block asking for itself would cost tens of microseconds.
 //
 // Reads   mailbox.request
@@ -17,6 +17,7 @@ STAGE(receive, 1) {
         b.state->separators = request.separators;
         b.state->room = request.room;
         b.state->output = request.output;
+        b.state->input = request.input;
     }
     for (u32 tile = threadIdx.x; tile < tiles_for(request.units); tile += THREADS) b.rewritten_sizes[tile] = 0;
 }

@@ -1,6 +1,6 @@
 // Converts a Python `str` to UTF-8. CPython stores one as an array of code points, 1, 2 or 4 bytes each.
 //
-// Reads   host_input, or the driver's copy of it: state.units code points in state.input_size bytes
+// Reads   state.input: state.units code points in state.input_size bytes
 // Writes  device_text, state.size
 // A thread owns eight code points. A lone surrogate becomes three bytes that `ingest` rejects.
 //
@@ -23,9 +23,10 @@ DEVICE void transcode_group(const u8* input, u32 first, u32 end, Utf8Writer& out
 STAGE(transcode, 8) {
     await_previous_stage();
     const u32 width = b.state->input_size / max(b.state->units, 1u);
+    const u8* input = b.state->input;
     rewrite<4 * GROUP>(b, [&](u32 first, u32 end, Utf8Writer& out) {
-        if (width == 1) transcode_group<u8>(b.host_input, first, end, out);
-        if (width == 2) transcode_group<u16>(b.host_input, first, end, out);
-        if (width == 4) transcode_group<u32>(b.host_input, first, end, out);
+        if (width == 1) transcode_group<u8>(input, first, end, out);
+        if (width == 2) transcode_group<u16>(input, first, end, out);
+        if (width == 4) transcode_group<u32>(input, first, end, out);
     });
 }

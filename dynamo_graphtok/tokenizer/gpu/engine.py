@@ -19,7 +19,7 @@ from ..text import Ids, Text
 from . import driver, timer
 from .batch import encode_batch
 from .device import Device
-from .inputs import Packed, pack_spans, pack_str
+from .inputs import Packed, Placed, pack_spans, pack_str
 from .pinned import OutputBlocks
 from .plan import Plan
 from .replay import Replay
@@ -74,8 +74,8 @@ class GpuEngine:
             layout, self.memory_bytes = plan.slots_within(memory_bytes)  # builds the tables meanwhile
             loaded.result()
         self.min_bytes, self._takes_batches = plan.min_bytes, plan.takes_batches
-        self._buckets = sorted({bucket for buckets in layout for bucket in buckets})
-        self.max_bytes = self._buckets[-1]
+        self.buckets = sorted({bucket for buckets in layout for bucket in buckets})
+        self.max_bytes = self.buckets[-1]
 
         tables = {name: device.upload(array) for name, array in plan.tables.arrays.items()}
         # Stacks, by capacity: the slot that was used last is the likeliest to be in the CPU's cache.
@@ -95,7 +95,7 @@ class GpuEngine:
 
     def bucket(self, size: int) -> int:
         """The capacity of the graph that takes `size` bytes."""
-        return self._buckets[bisect.bisect_left(self._buckets, size)]
+        return self.buckets[bisect.bisect_left(self.buckets, size)]
 
     def encode(self, data: bytes | memoryview, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> Ids:
         """Encode UTF-8 text with one launch and one wait. The ids lie between `prefix` and `suffix`."""
@@ -178,6 +178,13 @@ class GpuEngine:
             self._give_back(slot, error)
             raise
         return Replay(slot, functools.partial(self._finish, slot, collect), self._running)
+
+    def start_placed(self, placed: Placed, into: tuple[int, int]) -> Replay[int] | None:
+        """Start a replay that writes `into` (address, room) and counts the ids, unless no slot is free."""
+        if (slot := self._take_free(placed.capacity, 0)) is None:
+            return None
+        self._start(slot, placed, Mode.NONBLOCKING, into=into)
+        return Replay(slot, functools.partial(self._finish, slot, Slot.wait), self._running)
 
     def close(self) -> None:
         """Wait for the requests in flight, then free the GPU's memory. Returned arrays stay valid."""

@@ -25,6 +25,17 @@ class Packed(NamedTuple):
     separators: int = 0  # between the texts of a batch
 
 
+class Placed(NamedTuple):
+    """An input that already lies in memory which the kernels can read. The other fields are `Packed`'s."""
+
+    form: str
+    address: int
+    size: int
+    capacity: int
+    units: int = 0
+    separators: int = 0
+
+
 def pack_spans(spans: Spans) -> Packed:
     """Lay out a header, an entry for each section, their tables, their literals, and the body."""
     sections, body = spans.sections, spans.source()

@@ -16,11 +16,11 @@ from dynamo_graphtok.errors import Declined, DeviceError, InputError
 
 from ..text import Ids
 from .device import Device
-from .inputs import CHARACTERS, FORMS, UTF8, Packed
+from .inputs import CHARACTERS, FORMS, UTF8, Packed, Placed
 from .pinned import OutputBlocks, Pinned
 from .plan import Launch, Plan, Status
 
-Input = bytes | memoryview | Packed
+Input = bytes | memoryview | Packed | Placed
 
 SPECIAL_IDS = 1024  # room beside a full bucket's ids for those that go before and after them
 MOST_SEPARATORS = 15 << 10  # in one replay of a batch
@@ -28,7 +28,7 @@ MOST_SEPARATORS = 15 << 10  # in one replay of a batch
 _SPIN_SECONDS = 600e-6  # a blocking call spins through an ordinary replay, since a sleep would delay it
 _POLL_SECONDS = 50e-6
 _CHECK_AFTER_SECONDS = 5e-3  # asking the driver for errors is dear, and a shorter wait is ordinary
-_REQUEST = struct.Struct("IIQII")  # `Request` in kernels/common.cuh
+_REQUEST = struct.Struct("IIQIIQ")  # `Request` in kernels/common.cuh
 _REPLY = 16  # where `Mailbox.reply` is, in 64-bit words
 _STATUS_SHIFT, _SIZE_SHIFT = 32, 40  # in the reply
 _MAILBOX_IDS = 1024  # the mailbox's page, counted in ids; the separators' places follow it
@@ -48,7 +48,6 @@ class Mode(enum.Enum):
 
 class _Graph(NamedTuple):
     chain: list[Launch]
-    argument: bytes
     replay: Callable[[], None]
 
 
@@ -71,39 +70,38 @@ class Slot:
         sizes = plan.scratch(capacity)
         state = device.upload(np.zeros(sizes.pop("state"), np.uint8))
         addresses = {name: device.allocate(size) for name, size in sizes.items()}
-        addresses |= tables | {"state": state, "mailbox": mailbox.address, "host_input": self._input.address}
+        addresses |= tables | {"state": state, "mailbox": mailbox.address}
         addresses["separator_places"] = mailbox.address + 4 * _MAILBOX_IDS
-        addresses["input"] = addresses["device_text"]
         self._stream = device.stream()
-
-        def graphs(form: str, **changed: int) -> list[_Graph]:
-            argument = plan.argument(addresses | changed, capacity)
+        self._argument = argument = plan.argument(addresses, capacity)
+        self._graphs: dict[str, list[_Graph]] = {}
+        for form in FORMS:
             chains = [plan.launches(form, bucket, device.multiprocessors) for bucket in buckets]
-            return [_Graph(chain, argument, self._stream.graph(chain, argument)) for chain in chains]
-
-        self._graphs = {form: graphs(form) for form in FORMS if form != UTF8}
-        self._graphs[UTF8] = graphs(UTF8, input=self._input.address)
-        # For each form that the driver may send: where to, and the graphs that read it there.
-        self._sent: dict[str, tuple[int, list[_Graph]]] = {}
-        if capacity > plan.send_above:
-            self._sent[UTF8] = addresses["device_text"], graphs(UTF8)
-            self._sent[CHARACTERS] = addresses["fetched"], graphs(CHARACTERS, host_input=addresses["fetched"])
+            self._graphs[form] = [_Graph(chain, self._stream.graph(chain, argument)) for chain in chains]
+        # Where the driver sends a large input of each form.
+        self._sent_to = {UTF8: addresses["device_text"], CHARACTERS: addresses["fetched"]}
 
     def load(self, data: Input, mode: Mode) -> None:
-        """Copy an input to where the graph reads it, and choose that graph."""
-        if isinstance(data, Packed):
-            form, parts, capacity, units, separators = data
+        """Copy an input to where the graph can read it, unless it is there already, and choose that graph."""
+        if isinstance(data, Placed):
+            form, address, size, capacity, units, separators = data
         else:
-            form, parts, capacity, units, separators = UTF8, (data,), len(data), 0, 0
-        if len(parts) == 1 and (size := len(parts[0])) > self._send_above and mode is not Mode.NONBLOCKING:
-            address, graphs = self._sent[form]
-            self._stream.send(parts[0], address)
-        else:
-            graphs, pinned, size = self._graphs[form], self._input.bytes, 0
-            for part in parts:
-                pinned[size : (size := size + len(part))] = part
-        self._graph = graphs[bisect.bisect_left(self._buckets, capacity)]
-        self._loaded = (size, units, separators, mode is Mode.UNFUSED)
+            if isinstance(data, Packed):
+                form, parts, capacity, units, separators = data
+            else:
+                form, parts, capacity, units, separators = UTF8, (data,), len(data), 0, 0
+            if (
+                len(parts) == 1
+                and (size := len(parts[0])) > self._send_above
+                and mode is not Mode.NONBLOCKING
+            ):
+                self._stream.send(parts[0], address := self._sent_to[form])
+            else:
+                address, pinned, size = self._input.address, self._input.bytes, 0
+                for part in parts:
+                    pinned[size : (size := size + len(part))] = part
+        self._graph = self._graphs[form][bisect.bisect_left(self._buckets, capacity)]
+        self._loaded = (size, units, separators, address, mode is Mode.UNFUSED)
 
     def launch(self, skip: int = 0, into: tuple[int, int] | None = None) -> None:
         """Start the graph. The ids go `skip` ids into the slot's output block, or `into` (address, room)."""
@@ -111,12 +109,12 @@ class Slot:
         if into is None:
             self._output = block = self._output or self._blocks.take()
             into = (block.address + 4 * skip, self.capacity)
-        size, units, separators, unfused = self._loaded
-        _REQUEST.pack_into(self._mailbox, 0, size, into[1], into[0], units, separators)
+        size, units, separators, address, unfused = self._loaded
+        _REQUEST.pack_into(self._mailbox, 0, size, into[1], into[0], units, separators, address)
         self._first_poll = 0.0
         self._mailbox[_REPLY] = 0
         if unfused:
-            self._stream.launch_each(self._graph.chain, self._graph.argument)
+            self._stream.launch_each(self._graph.chain, self._argument)
         else:
             self._graph.replay()
 
