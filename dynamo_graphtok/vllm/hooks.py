@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from vllm.v1.engine import core_client
+import torch
+import vllm
 
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
@@ -25,8 +26,11 @@ from .coverage import encodes_plainly, renders_plainly
 from .ids import PromptIds
 from .metrics import Fallback, logger
 from .options import PluginOptions
+from .room import check_room
 
 Method = Callable[..., Any]
+
+_SINCE_0_36 = vllm.__version_tuple__[:2] >= (0, 36)
 
 
 @dataclass(slots=True)
@@ -51,24 +55,26 @@ class RendererHooks:
     """Hooks into the server whose FastAPI `state` is given.
 
     Raises:
-        DeviceError: A GPU was asked for and cannot be used.
+        DeviceError: A GPU was asked for and cannot be used, or has no room.
     """
 
     def __init__(self, state: Any, options: PluginOptions) -> None:
-        server = state.online_renderer
+        server, engine = state.online_renderer, state.engine_client
         self._renderer = renderer = server.renderer
         self._tokenizer: Tokenizer | None = None
         self._chat: ResumingRenderer | None = None
-        self._template = getattr(renderer, "chat_template_config", server).chat_template
+        self._template = (renderer.chat_template_config if _SINCE_0_36 else server).chat_template
         if encodes_plainly(renderer):
             # The model's file will not do: transformers rebuilds some pre-tokenizers, and vLLM adds tokens.
             source = renderer.tokenizer.backend_tokenizer.to_str().encode()
             reference = HuggingFaceReference(source, renderer.tokenizer.name_or_path)
             self._tokenizer = Tokenizer(TokenizerModel(reference), options)
+            if options.needs_gpu:
+                check_room(options, engine and engine.vllm_config, *torch.cuda.mem_get_info(options.ordinal))
             self._tokenizer.observers.append(metrics.encoded)
             if renders_plainly(renderer):
                 self._chat = ResumingRenderer(renderer, self._tokenizer, options.history_bytes)
-        self._install(server, state.engine_client)
+        self._install(server, engine)
         logger.info(self._summary(server))
 
     def _install(self, server: Any, engine: Any) -> None:
@@ -76,21 +82,20 @@ class RendererHooks:
         _wrap(renderer, "render_chat_async", self._in_scope)
         _wrap(renderer, "render_cmpl_async", self._in_scope)
         _wrap(renderer, "render_messages_async", self._render)
-        if hasattr(renderer, "_tokenize_text_prompt_async"):
-            _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated)
-        else:  # vLLM 0.31
-            _wrap(renderer, "_tokenize_prompt_async", self._encode)
-        _wrap(renderer, "validate_token_ids", _validate)
         _wrap(server, "_make_request_with_harmony", _count_harmony)
         _wrap(server, "_render_responses_with_harmony", _count_harmony)
-        if engine and hasattr(core_client, "_with_packed_prompt"):  # then the engine takes an array
+        if not _SINCE_0_36:  # its input processor checks the ids itself, and its engine takes only a list
+            _wrap(renderer, "_tokenize_prompt_async", self._encode)
+            return
+        _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated)
+        _wrap(renderer, "validate_token_ids", _validate)
+        if engine:
             _wrap(engine.engine_core, "add_request_async", _send_packed)
 
     def _summary(self, server: Any) -> str:
         if self._tokenizer is None:
             return "graphtok leaves this model's tokenizer to vLLM"
-        stats = self._tokenizer.stats()
-        where = "the GPU" if stats.engine == "gpu" else f"the CPU ({stats.detail})"
+        where = "the GPU" if self._tokenizer.stats().engine == "gpu" else "the CPU"
         chat = "resumes chat templates" if self._chat and not server.use_harmony else "leaves chat to vLLM"
         return f"graphtok encodes on {where}, and {chat}"
 
@@ -129,8 +134,7 @@ class RendererHooks:
     async def _in_pool(self, function: Method, *arguments: Any) -> Any:
         """Run a template where vLLM runs its own, and under the same time limit."""
         result = asyncio.get_running_loop().run_in_executor(self._renderer._executor, function, *arguments)
-        limited = getattr(self._renderer, "_render_with_timeout", None)
-        return await (limited(result) if limited else result)
+        return await (self._renderer._render_with_timeout(result) if _SINCE_0_36 else result)
 
     async def _encode(self, tokenize: Method, prompt: dict[str, Any], params: Any) -> dict[str, Any]:
         return await self._encoded(prompt, params) or await tokenize(prompt, params)

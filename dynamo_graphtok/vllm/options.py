@@ -12,7 +12,7 @@ from dynamo_graphtok.inputs import values
 from dynamo_graphtok.tokenizer.options import Options
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "device": values.device,
+    "device": lambda text: "cpu" if text == "auto" else values.device(text),
     "gpu_min_bytes": values.size,
     "gpu_memory_bytes": values.size,
     "cache_bytes": values.size,
@@ -26,6 +26,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 class PluginOptions(Options):
     """The tokenizer's options, and those for rendering."""
 
+    device: str = "cpu"  # the GPU's memory is the engine's, and a busy GPU is slower than a repair
     history_bytes: int = HISTORY_BYTES
     allow_untested_vllm: bool = False
 

@@ -225,4 +225,4 @@ def test_the_cache_is_untouched_while_the_gpu_wins(monkeypatch, repair_wins):
     assert_exact(tokenizer, prose(0) + prose(1, 100))
     stats = tokenizer.stats()
     assert (stats.cache_hits, stats.cache_misses, stats.cache_entries) == (repair_wins,) * 3
-    assert (gpu.sizes[1] < 1000) == repair_wins  # the window went to the GPU
+    assert len(gpu.sizes) == (1 if repair_wins else 2)  # a repair's window never goes to the GPU

@@ -28,7 +28,6 @@ def scripted_platform(tmp_path_factory):
         patch.syspath_prepend(Path(__file__).with_name("scripted"))
         patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
         patch.setenv("SCRIPTED_MODEL", str(tmp_path_factory.mktemp("scripts")))
-        patch.setenv("GRAPHTOK_DEVICE", "cpu")
         patch.setenv("VLLM_NO_USAGE_STATS", "1")
         yield
 

@@ -1,16 +1,20 @@
 """The parts of the plug-in that need no vLLM."""
 
 import asyncio
+import contextlib
 import operator
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from packaging.utils import canonicalize_name
 
+from dynamo_graphtok.errors import DeviceError
 from dynamo_graphtok.vllm import Plugin
 from dynamo_graphtok.vllm.ids import PromptIds
 from dynamo_graphtok.vllm.options import PluginOptions
 from dynamo_graphtok.vllm.plugin import TESTED_RELEASES, check_release
+from dynamo_graphtok.vllm.room import check_room
 from tests.test_layout import ROOT, requirements
 
 
@@ -19,6 +23,34 @@ def test_settings_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("GRAPHTOK_HISTORY_BYTES", "64MiB")
     options = PluginOptions.from_environment()
     assert (options.ordinal, options.history_bytes, options.cache_bytes) == (1, 64 << 20, 1 << 30)
+
+
+@pytest.mark.parametrize("device", ["", "auto"])
+def test_the_gpu_is_left_to_the_engine_unless_it_is_named(monkeypatch, device):
+    monkeypatch.setenv("GRAPHTOK_DEVICE", device)
+    assert PluginOptions.from_environment().device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("device", "utilization", "servers", "free_gib", "fits"),
+    [
+        ("cuda", None, 1, 2, False),
+        ("cuda", None, 1, 9, False),  # a large model leaves more free, and needs it
+        ("cuda", 0.99, 1, 9, False),
+        ("cuda", 0.97, 1, 3, True),
+        ("cuda", 0.97, 2, 9, False),
+        ("cuda", 0.5, 1, 1, False),  # another program has the rest
+        ("cuda:1", None, 1, 9, False),
+        ("cuda:2", None, 4, 79, True),
+    ],
+)
+def test_a_gpu_without_room_is_refused(device, utilization, servers, free_gib, fits):
+    parallel = SimpleNamespace(_api_process_count=servers, world_size=2, data_parallel_size_local=1)
+    cache = SimpleNamespace(gpu_memory_utilization=utilization)
+    config = SimpleNamespace(parallel_config=parallel, cache_config=cache)
+    refusal = pytest.raises(DeviceError, match="Lower --gpu-memory-utilization, or unset GRAPHTOK_DEVICE")
+    with contextlib.nullcontext() if fits else refusal:
+        check_room(PluginOptions(device), config, free_gib << 30, 80 << 30)
 
 
 def test_a_bad_setting_stops_the_server_with_its_name(monkeypatch):

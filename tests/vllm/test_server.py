@@ -25,7 +25,7 @@ class Servers:
     def __init__(self, cluster):
         flags = [*TOOL_FLAGS, "--renderer-num-workers", "2", "--trust-request-chat-template"]
         self.stock = Server(cluster, qwen3(), flags)
-        self.ours = Server(cluster, qwen3(), [*flags, *PLUGIN], env={"GRAPHTOK_DEVICE": "cpu"})
+        self.ours = Server(cluster, qwen3(), [*flags, *PLUGIN])
         for server in (self.stock, self.ours):
             server.worker.play(Script(expected("qwen3", REPLY)))
             cluster.wait_until(server.is_ready, START_SECONDS)

@@ -45,7 +45,7 @@ class CachingEncoder:
         if len(data) > _INLINE_LOOKUP_BYTES:
             return await asyncio.to_thread(self.encode, namespace, data, special)
         if repair := self.cache.find(namespace, data):
-            if self._engines.is_quick(repair.work):
+            if repair.work <= self._engines.cpu.quick_bytes:
                 return self._repair(repair, special)
             return await asyncio.to_thread(self._repair, repair, special)
         ids, route = await self._engines.encode_async(data, *special)
@@ -53,5 +53,6 @@ class CachingEncoder:
         return ids, route
 
     def _repair(self, repair: Repair, special: SpecialIds) -> tuple[Ids, Route]:
-        parts = self.cache.apply(repair, lambda window: self._engines.encode(window)[0])
+        """Encode the windows on the CPU. A repair is chosen when the GPU is slow, and must not wait."""
+        parts = self.cache.apply(repair, self._engines.cpu.encode)
         return join_ids(parts, *special), REPAIRED
