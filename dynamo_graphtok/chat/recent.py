@@ -59,9 +59,7 @@ class RecentTurns:
     ) -> None:
         """Keep a turn, in the place of `earlier` if it continues that one."""
         kept = earlier.key[: shared + 1] if earlier else []
-        key = kept + [
-            bytes(memoryview(each)) for each in key[len(kept) :]
-        ]  # without the encoder's spare room
+        key = kept + key[len(kept) :]
         snapshots = sum(map(len, key)) + len(key) * sys.getsizeof(b"") + sys.getsizeof(key)
         turn = RenderedTurn(
             key, output, tools, snapshots + output.nbytes(None) + (tools.nbytes if tools else 0)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import inspect
+import pickle
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from dynamo_graphtok.errors import InputError
@@ -37,18 +38,27 @@ def plain(value: Any) -> Any:
     return f"<{type(value).__name__}>"
 
 
-_pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
+class _Snapshotter(pickle.Pickler):
+    """Writes built-in values with their exact types, and any other as its type's name and `plain` form."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if value is tuple else (tuple, ((type(value).__qualname__, plain(value)),))
 
 
 def snapshots(values: Sequence[Any]) -> list[bytes]:
     """Return bytes for each value, which later changes to it do not reach.
 
-    Unlike the values, they are equal only if the types of numbers and the orders of keys are too.
+    Unlike the values, they are equal only if no template can tell the values apart, by a type or by the order
+    of keys. They are only compared, and never unpickled.
     """
-    try:
-        return list(map(_pack, values))
-    except (OverflowError, UnicodeEncodeError):  # an integer past 64 bits, or a lone surrogate
-        return [ascii(plain(value)).encode() for value in values]
+    result, written = [], list[bytes]()
+    pickler = _Snapshotter(types.SimpleNamespace(write=written.append), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # the bytes must not depend on which parts are the same object
+    for value in values:
+        pickler.dump(value)
+        result.append(b"".join(written))
+        written.clear()
+    return result
 
 
 def shown_message(given: Any) -> Message:

@@ -1,6 +1,8 @@
 """`ChatTokenizer` gives the ids of transformers' `apply_chat_template`."""
 
 import dataclasses
+import datetime
+import decimal
 import enum
 import json
 import pickle
@@ -9,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import uuid
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,6 +145,34 @@ def test_the_caller_may_change_its_messages(same):
         assert same(messages, tools)
         change()
         assert same(messages, tools)
+
+
+def _moved_to_end(key):
+    ordered = OrderedDict(a=1, b=2)
+    ordered.move_to_end(key)
+    return ordered
+
+
+_Colour = enum.Enum("Colour", {"red": "red"})
+_Private = dataclasses.make_dataclass("Private", ["a", "_b"])
+LOOKALIKES = [
+    [[1], (1,), {1}, frozenset({1}), np.array([1])],
+    [uuid.UUID(int=1), str(uuid.UUID(int=1))],
+    [_moved_to_end("a"), _moved_to_end("b")],
+    [datetime.date(2020, 1, 1), "2020-01-01"],
+    [decimal.Decimal(1), "1", 1, 1.0, True, {1: 0}, {True: 0}],
+    [_Colour.red, "red", b"red", bytearray(b"red"), memoryview(b"red")],
+    [np.int64(0), np.float64(0), np.bool_(False), bytes(8), -0.0],
+    [_Private(1, 2), _Private(1, 3), {"a": 1}],
+]
+
+
+@pytest.mark.parametrize("values", LOOKALIKES, ids=lambda values: type(values[0]).__name__)
+def test_values_that_render_differently_are_never_taken_as_equal(same, values):
+    source = "{{ tools }}{% for m in messages %}{{ m }}{% endfor %}"
+    for value in [*values, *values[::2], *values[::-1]]:
+        assert same([says("user", "Hi", extra=value), *[ANSWER] * 20], chat_template=source)
+        assert same([ASK], [{"default": value}], chat_template=source)
 
 
 def test_objects_as_messages_and_functions_as_tools(same):
