@@ -15,6 +15,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from dynamo_graphtok.tokenizer.spans import Section
 
 from ..dynamo.operators import Namespace
@@ -27,11 +29,11 @@ from .fingerprints import Cells, Inputs, Opaque, fingerprint, flattened
 
 _RECENT, _SPREAD = 8, 16  # a loop has a checkpoint before each of its last iterations, and a few throughout
 _MOST_STATE_BYTES = 256 << 10  # for all checkpoints of a loop together
-_TRACE_BYTES, _CHECKPOINT_BYTES = 400, 184  # their tuples and numbers
+_TRACE_BYTES, _CHECKPOINT_BYTES = 400, 160  # their objects and numbers
 
 
-class Checkpoint(NamedTuple):
-    """A loop's state between two iterations."""
+class Checkpoint(Struct, frozen=True, gc=False):
+    """A loop's state between two iterations. A history holds many, so the garbage collector skips them."""
 
     iteration: int  # the one that comes next
     reach: int  # the furthest message that the earlier iterations depend on
@@ -170,10 +172,11 @@ class Loop:
         ]
         if not self._checkpoints:
             return
-        self.start, self._items.conversation.reach, sections, size, self._state = self._checkpoints[-1]
+        last = self._checkpoints[-1]
+        self.start, self._items.conversation.reach, self._state = last.iteration, last.reach, last.state
         if self._writes:
             first = earlier.first_section
-            self._run.plan.copy(self._run.sections[first : first + sections + 1], size)
+            self._run.plan.copy(self._run.sections[first : first + last.sections + 1], last.size)
         if self._state:
             self._state_bytes = sum(map(len, {each.state for each in self._checkpoints}))
             fields, lengths = pickle.loads(self._state)
