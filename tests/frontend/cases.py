@@ -8,7 +8,6 @@ from tests.chat.rendering.cases import (
     SCHEMA,
     STRICT,
     TOOLS,
-    calls,
     parts,
     says,
     tool,
@@ -75,11 +74,9 @@ HANDED_OVER_WITH_IDS = [
 ]
 HANDED_OVER = [
     ("body", {"messages": [ASK, ANSWER], "continue_final_message": True, "add_generation_prompt": False}),
-    ("thinking", {"chat_template_args": {"thinking": "no"}}),
     ("body", {"nvext": {"annotations": ["formatted_prompt"]}}),
     ("body", {"nvext": {"token_data": [1, 2, 3]}}),
     ("media", {"messages": [says("user", [*parts("See"), IMAGE])]}),
-    ("message_field", {"messages": [ASK, says("function", "x", name="f")]}),
 ]
 INVALID = [
     {"temperature": 2.1},
@@ -112,7 +109,6 @@ INVALID = [
     {"messages": [says("user", 5)]},
     {"messages": [says("tool", "no id")]},
     {"messages": [says("robot", "a")]},
-    {"messages": [ASK, calls("[1]")]},
 ]
 HEADERS = [
     {"x-tenant-id": "t", "x-dynamo-request-priority": "3", "x-dynamo-meta-team": "a"},

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import IMAGE
 
 from .base import UNREADABLE, Message, Toolset
@@ -47,17 +47,28 @@ def require_own_tool(tools: Toolset) -> None:
         raise hosted_refusal(tools.left_out[0], "the request has no other tool")
 
 
-def note_tools(added_tools: list[bytes], definitions: bytes) -> None:
-    """Record tools that an element defines. An element may be converted more than once."""
-    if definitions not in added_tools:
-        if len(added_tools) == _MAX_ADDITIONS:
-            raise Refusal(400, f"The conversation adds tools more than {_MAX_ADDITIONS} times.")
-        added_tools.append(definitions)
+def missing(field: str, place: str) -> Refusal:
+    return Refusal(400, f"'{field}' is required in {place}.")
 
 
-def past_call(call_id: str | None, name: str | None, arguments: str) -> dict[str, Any]:
-    if call_id is None or name is None:
-        raise HandOver("body")
+def additions_to_apply(added_tools: list[bytes]) -> list[bytes]:
+    """Shorten a list of additions in which some repeat.
+
+    Applied in order, the result leaves each tool in the place of its first definition, with its last one.
+    """
+    first = [*dict.fromkeys(added_tools)]
+    if len(first) > _MAX_ADDITIONS:
+        raise Refusal(400, f"The conversation adds tools more than {_MAX_ADDITIONS} times.")
+    last = [*dict.fromkeys(reversed(added_tools))][::-1]
+    return first if first == last else first + last
+
+
+def latest_definitions(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keep one tool of each name: the last, in the place of the first."""
+    return [*{tool["function"]["name"]: tool for tool in functions}.values()]
+
+
+def past_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -67,13 +78,11 @@ def as_parts(pieces: list[Any]) -> list[dict[str, str]]:
 
 
 def text_or_parts(pieces: list[Any]) -> Content:
-    """Join texts into one, unless there is an image among them."""
-    return as_parts(pieces) if IMAGE in pieces else "".join(pieces)
+    """Join texts into one, as lines, unless there is an image among them."""
+    return as_parts(pieces) if IMAGE in pieces else "\n".join(pieces)
 
 
-def tool_message(call_id: str | None, content: Content) -> Message:
-    if call_id is None:
-        raise HandOver("body")
+def tool_message(call_id: str, content: Content) -> Message:
     return {"role": "tool", "content": content, "tool_call_id": call_id}
 
 

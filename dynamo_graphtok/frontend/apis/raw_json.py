@@ -1,15 +1,20 @@
 """What the adapters need to look at JSON that they leave undecoded."""
 
-from msgspec import Raw, Struct
-from msgspec.json import Decoder
+import re
+
+from msgspec import Raw, json
 
 NULL = Raw(b"null")
 QUOTE = ord('"')
 
+_HAS_OPTIONAL_ESCAPE = re.compile(rb"\\[u/]").search
 
-class _AnyObject(Struct):
-    """Decoding into it checks a JSON object without building one."""
+raw_fields = json.Decoder(dict[str, Raw]).decode
 
 
-check_object = Decoder(_AnyObject).decode
-raw_fields = Decoder(dict[str, Raw]).decode
+def spaced_json(given: Raw) -> str:
+    """Return JSON as models write it: on one line, with spaces, and with only the escapes that it needs."""
+    text = memoryview(given)
+    return json.format(
+        json.encode(json.decode(text)) if _HAS_OPTIONAL_ESCAPE(text) else text, indent=0
+    ).decode()

@@ -27,11 +27,13 @@ class Outline(NamedTuple):
     first_elements: "array[int]"  # of each group, and then the number of elements
     first_messages: "array[int]"  # of each group, and then the number of messages
     added_tools: list[tuple[int, bytes]]  # the JSON of the tools that elements define, after their group
+    left_out_files: list[tuple[int, str]]  # the types of the files that no worker can read, likewise
     first_media: list[int]  # the first message that has media, if any does
 
     @property
     def nbytes(self) -> int:
-        return sum(map(sys.getsizeof, self)) + sum(len(tools) + _PAIR_BYTES for _, tools in self.added_tools)
+        notes = [len(note) + _PAIR_BYTES for _, note in (*self.added_tools, *self.left_out_files)]
+        return sum(map(sys.getsizeof, self)) + sum(notes)
 
     def groups_before(self, position: int) -> int:
         """Count the groups before the last one that starts by `position`."""
@@ -50,11 +52,12 @@ class Outline(NamedTuple):
             self.first_elements[: groups + 1],
             self.first_messages[: groups + 1],
             [pair for pair in self.added_tools if pair[0] < groups],
+            [pair for pair in self.left_out_files if pair[0] < groups],
             [index for index in self.first_media if index < self.first_messages[groups]],
         )
 
 
-NO_OUTLINE = Outline(array("I"), array("I"), array("I", [0]), array("I", [0]), [], [])
+NO_OUTLINE = Outline(array("I"), array("I"), array("I", [0]), array("I", [0]), [], [], [])
 
 
 def _first_with_media(messages: list[Message], start: int) -> list[int]:
@@ -75,18 +78,22 @@ class Transcript(Sequence[Message]):
 
     def __init__(self, excerpt: Excerpt, source: memoryview, convert: Convert, outline: Outline) -> None:
         self._source, self._convert = source, convert
-        self.outline = starts, ends, first_elements, first_messages, added_tools, first_media = outline
+        self.outline = starts, ends, first_elements, first_messages, added_tools, left_out, first_media = (
+            outline
+        )
         self.shared, opening = first_messages[-1], len(first_messages) == 1
         starts.extend(excerpt.starts)
         ends.extend(excerpt.ends)
         elements = [source[start:end] for start, end in zip(excerpt.starts, excerpt.ends, strict=True)]
         element_count = first_elements[-1]
         messages: list[Any] = [None] * self.shared
-        added = excerpt.request.added_tools
-        added[:] = [tools for _, tools in added_tools]
+        added, files = excerpt.request.added_tools, excerpt.request.left_out_files
+        added[:], files[:] = [tools for _, tools in added_tools], [kind for _, kind in left_out]
         for taken, converted in convert(elements, opening=opening):
             if len(added) > len(added_tools):
                 added_tools += [(len(first_messages) - 1, tools) for tools in added[len(added_tools) :]]
+            if len(files) > len(left_out):
+                left_out += [(len(first_messages) - 1, kind) for kind in files[len(left_out) :]]
             element_count += taken
             messages += converted
             first_elements.append(element_count)

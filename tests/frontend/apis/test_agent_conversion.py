@@ -1,15 +1,18 @@
 """The adapters of Messages and Responses by themselves, on what stock Dynamo drops or refuses."""
 
+import base64
 import json
 
 import msgspec
 import orjson
 import pytest
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
+from dynamo_graphtok.frontend.apis.chat import CHAT
 from dynamo_graphtok.frontend.apis.conversion import arguments_object
 from dynamo_graphtok.frontend.apis.messages import MESSAGES
 from dynamo_graphtok.frontend.apis.responses import RESPONSES
+from dynamo_graphtok.frontend.apis.responses.encrypted import packed
 from dynamo_graphtok.frontend.compat.switches import Switches
 from tests.frontend.apis import agent_cases as cases
 from tests.frontend.apis.agent_cases import ASK, call, function, namespace, result, text, turn, use
@@ -119,24 +122,135 @@ def test_two_tools_never_share_a_name():
         (MESSAGES, turn("assistant", IMAGE), "image"),
         (RESPONSES, turn("developer", INPUT_IMAGE), "input_image"),
         (RESPONSES, call(type="local_shell_call"), "local_shell_call"),
+        (RESPONSES, turn("system", {"type": "input_file"}), "input_file"),
+        (RESPONSES, {"content": "a"}, "role"),
+        (RESPONSES, call(call_id=None), "call_id"),
+        (RESPONSES, cases.output("a", None), "call_id"),
+        (RESPONSES, {"type": "reasoning", "encrypted_content": packed("So.")[:-1]}, "encrypted_content"),
+        (MESSAGES, turn("user"), "content"),
+        (MESSAGES, turn("user", {"type": "document"}), "source"),
+        (MESSAGES, turn("user", {"type": "hologram"}), "hologram"),
+        (MESSAGES, turn("user", result("a", None)), "tool_use_id"),
+        (MESSAGES, turn("assistant", use(input=[1])), "input"),
+        (CHAT, {"role": "user"}, "content"),
+        (CHAT, {"role": "tool", "content": "a"}, "tool_call_id"),
+        (CHAT, {"role": "assistant", "audio": {"id": "a"}}, "audio"),
+        (CHAT, turn("system", {"type": "image_url"}), "image_url"),
     ],
 )
-def test_what_stock_would_drop_is_refused(api, element, named):
+def test_what_cannot_reach_the_model_is_refused_by_name(api, element, named):
     with pytest.raises(Refusal) as refusal:
         messages(api, [ASK, element])
     assert refusal.value.status == 400 and f"'{named}'" in refusal.value.message
 
 
+def texts(api, elements):
+    """The text of the last message, and the files that were left out."""
+    request = decoded(api, elements)
+    content = groups(request)[-1][1][-1]["content"]
+    whole = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return whole, request.left_out_files
+
+
+def document(kind, title=None, **source):
+    return {"type": "document", "title": title, "source": {"type": kind, **source}}
+
+
+FOUND = {"type": "search_result", "source": "notes/1", "title": "Gate", "content": [text("a"), text("b")]}
+UNREAD_PDF = "(application/pdf) was left out, because this model cannot read it.]"
+
+
+@pytest.mark.parametrize(
+    ("block", "shown", "files"),
+    [
+        (document("text", "Ferry", data="At nine."), "<document>\nTitle: Ferry\nAt nine.\n</document>", []),
+        (document("content", content=[text("a"), text("b")]), "<document>\na\nb\n</document>", []),
+        (FOUND, "<search_result>\nTitle: Gate\nSource: notes/1\na\nb\n</search_result>", []),
+        *(
+            (given, f"<document>\n[A file {UNREAD_PDF}\n</document>", ["application/pdf"])
+            for given in (document("base64", media_type="application/pdf", data="JVBE"), document("url"))
+        ),
+    ],
+)
+def test_documents_and_search_results_are_text(block, shown, files):
+    for element in (turn("user", text("See."), block), turn("user", result([text("See."), block]))):
+        assert texts(MESSAGES, [element]) == (f"See.\n{shown}", files)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "data", "unread"),
+    [
+        ("a.txt", "data:text/plain;base64,", "é\r\n".encode(), None),
+        ("a.txt", "", "é\r\n".encode("utf-8-sig"), None),
+        ("a.csv", "data:text/csv;base64,", "é\r\n".encode("utf-16"), None),
+        ("a.txt", "data:text/plain;charset=windows-1252;base64,", "é\r\n".encode("cp1252"), None),
+        ("a.pdf", "data:application/pdf;base64,", b"%PDF-1.4", "application/pdf"),
+        ("a.pdf", "", b"%PDF-1.4", "application/pdf"),
+        ("a.zip", "", b"PK\3\4\0", "application/zip"),
+        ("a", "", b"", "application/octet-stream"),
+    ],
+)
+def test_a_file_is_its_text_or_else_a_note(name, opening, data, unread):
+    file = {"filename": name, "file_data": opening + base64.encodebytes(data).decode()}
+    note = f"[The file {name} ({unread}) was left out, because this model cannot read it.]"
+    wanted = (note, [unread]) if unread else (f"<document>\nTitle: {name}\né\r\n\n</document>", [])
+    assert texts(CHAT, [turn("user", {"type": "file", "file": file})]) == wanted
+    assert texts(RESPONSES, [turn("user", {"type": "input_file", **file})]) == wanted
+    assert texts(RESPONSES, [cases.output([{"type": "input_file", **file}])]) == wanted
+
+
 @pytest.mark.parametrize(
     ("api", "element"),
     [
-        (MESSAGES, turn("user", text("a"), {"type": "document"})),
-        (MESSAGES, turn("user", result([{"type": "document"}]))),
-        (RESPONSES, turn("user", {"type": "input_file"})),
-        (RESPONSES, cases.output([{"type": "input_file"}])),
+        *((MESSAGES, turn(role, text("4"), text("9"))) for role in ("system", "user", "assistant")),
+        *((RESPONSES, turn(role, text("4"), text("9"))) for role in ("developer", "user", "assistant")),
+        (MESSAGES, turn("user", result([text("4"), text("9")]))),
+        (RESPONSES, cases.output([text("4"), text("9")])),
     ],
 )
-def test_a_file_goes_to_stock(api, element):
-    with pytest.raises(HandOver) as handover:
-        messages(api, [element])
-    assert handover.value.reason == "media"
+def test_texts_do_not_run_together(api, element):
+    assert texts(api, [element])[0] == "4\n9"
+
+
+def test_reasoning_is_read_in_its_fullest_form():
+    def read(*content, **fields):
+        item = cases.reasoning(*content, summary=["short", "brief"]) | fields
+        return messages(RESPONSES, [item])[0]["reasoning_content"]
+
+    assert read("é, in full", encrypted_content=packed("other")) == "é, in full"
+    assert read(encrypted_content=packed("é, in full")) == "é, in full"
+    assert read(encrypted_content="gAAAAB") == "short\nbrief"
+
+
+def test_a_past_input_is_spaced_as_models_write_it():
+    (message,) = messages(MESSAGES, [turn("assistant", use(input={"é": [1, {"a": "b\n"}]}))])
+    assert message["tool_calls"][0]["function"]["arguments"] == '{"é": [1, {"a": "b\\n"}]}'
+
+
+def test_the_older_function_messages_are_calls_and_results():
+    called = {"name": "read", "arguments": "{broken"}
+    older = [
+        {"role": "assistant", "function_call": called},
+        {"role": "function", "name": "read", "content": "a"},
+    ]
+    calling, answer = messages(CHAT, older)
+    assert calling["tool_calls"] == [{"id": answer["tool_call_id"], "type": "function", "function": called}]
+    assert (answer["role"], answer["content"]) == ("tool", "a")
+
+
+@pytest.mark.parametrize("api", [MESSAGES, RESPONSES])
+def test_a_tool_that_is_redefined_and_restored_is_the_restored_one(api):
+    def adding(name, description):
+        if api is RESPONSES:
+            return {"type": "additional_tools", "tools": [function(name, description=description)]}
+        definition = {**cases.READ, "name": name, "description": description}
+        return turn(
+            "system", {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}
+        )
+
+    request = decoded(
+        api, [ASK, adding("a", "old"), adding("b", "b"), adding("a", "new"), adding("a", "old")]
+    )
+    groups(request)
+    functions = [tool["function"] for tool in request.add_tools(request.read_tools()).functions]
+    assert [(f["name"], f["description"]) for f in functions] == [("a", "old"), ("b", "b")]

@@ -2,15 +2,16 @@
 
 from typing import Any, Generic, Literal, TypeVar
 
-import msgspec
 from msgspec import Raw, Struct
-from msgspec.json import Decoder
+from msgspec.json import Decoder, Encoder
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from dynamo_graphtok.chat.rendering import AUDIO, IMAGE, VIDEO
 
 from ..base import Message, ReadText
-from ..raw_json import NULL, QUOTE, check_object
+from ..conversion import missing, past_call
+from ..documents import InputFile, file_text
+from ..raw_json import NULL, QUOTE, spaced_json
 
 _SHORT_MESSAGE = 512  # in bytes. Its strings are cheaper to decode at once and keep than to refer to.
 _MEDIA = {"image_url": IMAGE, "video_url": VIDEO, "audio_url": AUDIO}
@@ -24,6 +25,8 @@ _Arguments = TypeVar("_Arguments")
 class _Part(Struct, gc=False):
     type: str
     text: Raw = NULL
+    refusal: Raw = NULL
+    file: InputFile | None = None
 
 
 class _CalledFunction(Struct, Generic[_Arguments], gc=False):
@@ -38,7 +41,7 @@ class _Call(Struct, Generic[_Arguments], gc=False):
 
 
 class _Message(Struct, Generic[_Content, _Reasoning, _Arguments], gc=False):
-    """Like Dynamo, this ignores other fields. It hands over the last four, which Dynamo treats specially."""
+    """Like Dynamo, this ignores other fields."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: _Content = None  # type: ignore[assignment]
@@ -48,11 +51,11 @@ class _Message(Struct, Generic[_Content, _Reasoning, _Arguments], gc=False):
     reasoning_content: _Reasoning = None  # type: ignore[assignment]
     reasoning: _Reasoning = None  # type: ignore[assignment]
     refusal: str | None = None
+    function_call: _CalledFunction[_Arguments] | None = None  # the older form of a call, which has no id
 
+    # These would be lost, so they are refused.
     tools: Any = None
-    partial: Any = None
     audio: Any = None
-    function_call: Any = None
 
 
 _short_message = Decoder(
@@ -62,37 +65,55 @@ _long_message = Decoder(_Message[Raw, Raw, Raw]).decode
 _parts = Decoder(list[_Part] | None).decode
 _segments = Decoder(list[Raw] | None).decode
 _string_or_object = Decoder(str | dict[str, Any]).decode
+_encode = Encoder().encode
 
 
-def read_message(element: memoryview, text: ReadText) -> Message:
-    """Parse and check one message. Its keys are in Dynamo's order, and those that are null are left out."""
+def read_message(element: memoryview, text: ReadText, files: list[str]) -> Message:
+    """Parse and check one message, and note the files that cannot be read in `files`.
+
+    Its keys are in Dynamo's order, and those that are null are left out.
+    """
     decode = _short_message if len(element) < _SHORT_MESSAGE else _long_message
     given: _Message[Any, Any, Any] = decode(element)
     role, content = given.role, given.content
-    if role == "function" or given.tools or given.partial or given.audio or given.function_call:
-        raise HandOver("message_field")
+    if given.tools or given.audio:
+        field = "tools" if given.tools else "audio"
+        raise Refusal(400, f"The field '{field}' of a message cannot be given to the model.")
     if type(content) is Raw:
         content = text(content) if memoryview(content)[0] == QUOTE else _parts(content)
     if type(content) is list:
-        content = [_part(part, role, text) for part in content]
+        content = [_part(part, role, text, files) for part in content]
     if role == "assistant":
         return _assistant_message(given, content, text)
+    if role == "function":
+        if given.name is None:
+            raise missing("name", "a function message")
+        return {"role": "tool", "content": content or "", "tool_call_id": given.name}
     if content is None:
-        raise HandOver("body")
+        raise missing("content", f"a {role} message")
     if role == "tool":
         if given.tool_call_id is None:
-            raise HandOver("body")
+            raise missing("tool_call_id", "a tool message")
         return {"role": role, "content": content, "tool_call_id": given.tool_call_id}
     message = {"role": role, "content": content}
     return message if given.name is None else message | {"name": given.name}
 
 
-def _part(part: _Part, role: str, text: ReadText) -> dict[str, str]:
+def _part(part: _Part, role: str, text: ReadText, files: list[str]) -> dict[str, str]:
     if part.type == "text":
         return {"type": "text", "text": text(part.text)}
-    if part.type not in _MEDIA or role not in ("user", "tool"):
-        raise HandOver("media")
-    return _MEDIA[part.type]
+    if part.type == "refusal":
+        return {"type": "text", "text": text(part.refusal)}
+    if role in ("user", "tool"):
+        if part.type in _MEDIA:
+            return _MEDIA[part.type]
+        if part.type == "input_audio":
+            raise HandOver("media")
+        if part.type == "file":
+            if part.file is None:
+                raise missing("file", "a 'file' part")
+            return {"type": "text", "text": file_text(part.file, files)}
+    raise Refusal(400, f"A part of type '{part.type}' cannot be read in this {role} message.")
 
 
 def _assistant_message(given: _Message[Any, Any, Any], content: Any, text: ReadText) -> Message:
@@ -111,6 +132,8 @@ def _assistant_message(given: _Message[Any, Any, Any], content: Any, text: ReadT
         for call in given.tool_calls:
             function = {"name": call.function.name, "arguments": _arguments(call.function.arguments, text)}
             calls.append({"id": call.id, "type": "function", "function": function})
+    if (old := given.function_call) and not given.tool_calls:
+        message["tool_calls"] = [past_call(old.name, old.name, _arguments(old.arguments, text))]
     return message
 
 
@@ -122,10 +145,9 @@ def _reasoning(raw: Raw, text: ReadText) -> str | list[str] | None:
 
 
 def _arguments(given: Any, text: ReadText) -> str:
-    """Arguments must be a JSON object: in a string, which may also be blank, or given directly."""
-    written = _string_or_object(given) if type(given) is Raw else given
-    if type(written) is not str:
-        return msgspec.json.encode(written).decode()
-    if written and not written.isspace():
-        check_object(written)
-    return written if written is given else text(given)
+    """Arguments are a string, which need not be JSON since a model wrote it, or else an object."""
+    if type(given) is str:
+        return given
+    if type(given) is Raw and memoryview(given)[0] == QUOTE:
+        return text(given)
+    return spaced_json(Raw(_encode(_string_or_object(given) if type(given) is Raw else given)))

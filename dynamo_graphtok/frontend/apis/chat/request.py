@@ -1,17 +1,18 @@
 """The top level of a chat completion request."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.outcomes import Refusal
 
 from ...compat import sessions
 from ...compat.card import Card
 from ...compat.switches import Switches
-from ...compat.thinking import fold_thinking
+from ...compat.thinking import fold_thinking, given_arguments
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..settings import Settings
 from .messages import read_message
@@ -40,7 +41,7 @@ _UNSERVED = {
 }
 
 
-class LenientChatRequest(Settings, kw_only=True):
+class LenientChatRequest(Settings, kw_only=True, dict=True):
     """A request that may have unknown fields. It is an `ApiRequest`."""
 
     elements: Annotated[list[Raw], Meta(min_length=1)] = msgspec.field(name="messages")
@@ -75,6 +76,10 @@ class LenientChatRequest(Settings, kw_only=True):
     def added_tools(self) -> list[bytes]:
         return []
 
+    @functools.cached_property
+    def left_out_files(self) -> list[str]:
+        return []
+
     def prelude(self, tools: Toolset, switches: Switches) -> bytes:
         return b""
 
@@ -87,7 +92,8 @@ class LenientChatRequest(Settings, kw_only=True):
         *,
         opening: bool,
     ) -> Iterator[tuple[int, list[Message]]]:
-        return ((1, [read_message(element, text)]) for element in elements)
+        files = self.left_out_files
+        return ((1, [read_message(element, text, files)]) for element in elements)
 
     def read_tools(self) -> Toolset:
         return Toolset(msgspec.to_builtins(_tools(self.raw_tools or b"null") or []))
@@ -96,13 +102,9 @@ class LenientChatRequest(Settings, kw_only=True):
         return tools
 
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
-        arguments = self.chat_template_args
-        if arguments is None:
-            arguments = self.chat_template_kwargs
-        elif self.chat_template_kwargs is not None:
-            raise HandOver("body")
-        if "chat_template" in (arguments or ()) or (self.stream_options and not self.stream):
-            raise HandOver("body")
+        if self.stream_options and not self.stream:
+            raise Refusal(400, "'stream_options' is allowed only when 'stream' is true.")
+        arguments = given_arguments(self.chat_template_args, self.chat_template_kwargs)
         self.chat_template_args = fold_thinking(arguments, self.thinking, self.reasoning_effort)
         self.restrict_nvext(switches)
         return self

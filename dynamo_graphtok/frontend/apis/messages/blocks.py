@@ -5,30 +5,30 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import IMAGE
 
 from ..base import Message, ReadText
-from ..conversion import Content, assistant_message, note_tools, past_call, text_or_parts, tool_message
-from ..raw_json import NULL, QUOTE
+from ..conversion import Content, assistant_message, missing, past_call, text_or_parts, tool_message
+from ..documents import file_note, framed
+from ..raw_json import NULL, QUOTE, spaced_json
 
-_CLOSING_BRACKET = ord("]")
+_CLOSING_BRACKET, _OPENING_BRACE = b"]{"
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
-_ROLE_BOUND = (
-    *_CALLS,
-    "image",
-    "tool_result",
-    "thinking",
-    "redacted_thinking",
-    "tool_addition",
-    "tool_removal",
-)
+_FOR_ANTHROPIC = ("redacted_thinking", "mcp_tool_listing", "fallback")  # only its servers read these
 
 
 class _ChangedTool(Struct):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
     definition: dict[str, Any] = {}
+
+
+class _Source(Struct, gc=False):
+    type: str
+    media_type: str | None = None
+    data: Raw = NULL
+    content: Raw = NULL
 
 
 class _Block(Struct, gc=False):
@@ -39,11 +39,14 @@ class _Block(Struct, gc=False):
     thinking: Raw = NULL
     id: str | None = None
     name: str | None = None
-    input: dict[str, Any] | None = None
+    input: Raw = NULL
     tool_use_id: str | None = None
     content: Raw = NULL
     tool_name: str | None = None
     tool: _ChangedTool | None = None
+    source: _Source | str | None = None
+    title: str | None = None
+    context: str | None = None
 
 
 class _Turn(Struct, gc=False):
@@ -62,8 +65,10 @@ _blocks = msgspec.json.Decoder(list[_Block]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def read_turn(element: memoryview, text: ReadText, added_tools: list[bytes]) -> list[Message]:
-    """Convert one message. Tools that it defines are noted in `added_tools`."""
+def read_turn(
+    element: memoryview, text: ReadText, added_tools: list[bytes], files: list[str]
+) -> list[Message]:
+    """Convert one message. Tools that it defines are noted in `added_tools`, and unread files in `files`."""
     if element[-2] == _CLOSING_BRACKET:  # it ends in a list, most likely the blocks: read them in one pass
         whole = _blocks_turn(element)
         role, blocks = whole.role, whole.content
@@ -73,12 +78,12 @@ def read_turn(element: memoryview, text: ReadText, added_tools: list[bytes]) -> 
         blocks = text(content) if memoryview(content)[0] == QUOTE else _blocks(content)
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
-    if not blocks:
-        raise HandOver("body")
-    if role == "user":
-        return _user_turn(blocks, text, added_tools)
     if role == "assistant":
         return _assistant_turn(blocks, text)
+    if not blocks:
+        raise Refusal(400, f"The 'content' of a {role} message must have at least one block.")
+    if role == "user":
+        return _user_turn(blocks, text, added_tools, files)
     lines = [text(b.text) if b.type == "text" else _tool_change(b, role, added_tools) for b in blocks]
     return [{"role": role, "content": "\n".join(lines)}]
 
@@ -96,7 +101,7 @@ def with_references_as_text(element: Raw) -> Any:
     for block in _listed(turn):
         for inner in _listed(block):
             if isinstance(inner, dict) and inner.get("type") == "tool_reference":
-                inner.update(type="text", text=_reference(inner.pop("tool_name", "")))
+                inner.update(type="text", text=_availability(inner.pop("tool_name", ""), "now"))
     return turn
 
 
@@ -105,7 +110,9 @@ def _listed(parent: Any) -> list[Any]:
     return content if isinstance(content, list) else []
 
 
-def _user_turn(blocks: list[_Block], text: ReadText, added_tools: list[bytes]) -> list[Message]:
+def _user_turn(
+    blocks: list[_Block], text: ReadText, added_tools: list[bytes], files: list[str]
+) -> list[Message]:
     messages: list[Message] = []
     parts: list[Any] = []
     for block in blocks:
@@ -113,32 +120,62 @@ def _user_turn(blocks: list[_Block], text: ReadText, added_tools: list[bytes]) -
             if parts:
                 messages.append({"role": "user", "content": text_or_parts(parts)})
                 parts = []
-            messages.append(tool_message(block.tool_use_id, _result(block.content, text)))
+            messages.append(_answer(block, text_or_parts(_pieces(block.content, text, files, "tool result"))))
         elif block.type == "text":
             parts.append(text(block.text))
-        elif block.type == "image":
-            parts.append(IMAGE)
+        elif block.tool:
+            parts.append(_tool_change(block, "user", added_tools))
         else:
-            parts.append(f"\n{_tool_change(block, 'user', added_tools)}\n")
+            parts += _attachment(block, text, files, "user message")
     if parts:
         messages.append({"role": "user", "content": text_or_parts(parts)})
     return messages
 
 
-def _result(content: Raw, text: ReadText) -> Content:
+def _answer(block: _Block, content: Content) -> Message:
+    if block.tool_use_id is None:
+        raise missing("tool_use_id", f"a '{block.type}' block")
+    return tool_message(block.tool_use_id, content)
+
+
+def _pieces(content: Raw, text: ReadText, files: list[str], place: str) -> list[Any]:
+    """Return the texts and images in the content of a tool result, a document or a search result."""
     if memoryview(content)[0] == QUOTE:
-        return text(content)
-    parts: list[Any] = []
+        return [text(content)]
+    pieces: list[Any] = []
     for block in () if content == NULL else _blocks(content):
         if block.type == "text":
-            parts.append(text(block.text))
-        elif block.type == "image":
-            parts.append(IMAGE)
-        elif block.type == "tool_reference" and block.tool_name:
-            parts.append(_reference(block.tool_name))
+            pieces.append(text(block.text))
+        elif place == "tool result" or (block.type, place) == ("image", "document"):
+            pieces += _attachment(block, text, files, place)
         else:
-            raise _unexpected(block, "tool result")
-    return text_or_parts(parts)
+            raise _unexpected(block, place)
+    return pieces
+
+
+def _attachment(block: _Block, text: ReadText, files: list[str], place: str) -> list[Any]:
+    """Return the pieces for a block that is not plain text."""
+    match block.type, block.source:
+        case "image", _:
+            return [IMAGE]
+        case "tool_reference", _ if block.tool_name:
+            return [_availability(block.tool_name, "now")]
+        case "search_result", str(source):
+            pieces = _pieces(block.content, text, files, "search result")
+            return framed("search_result", pieces, title=block.title, source=source)
+        case "document", _Source(type="text", data=data):
+            pieces = [text(data)]
+        case "document", _Source(type="content", content=content):
+            pieces = _pieces(content, text, files, "document")
+        case "document", _Source(type=kind, media_type=media_type):
+            pieces = [file_note(None, "application/pdf" if kind == "url" else media_type, files)]
+        case "container_upload", _:
+            return [file_note(None, None, files)]
+        case (("document" | "search_result"), _):
+            raise missing("source", f"a '{block.type}' block")
+        case _:
+            raise _unexpected(block, place)
+    return framed("document", pieces, title=block.title, context=block.context)
 
 
 def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
@@ -153,7 +190,9 @@ def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
         if kind == "text":
             parts.append(text(block.text))
         elif kind in _CALLS:
-            calls.append(past_call(block.id, block.name, _encode(block.input or {}).decode()))
+            if block.id is None or block.name is None:
+                raise missing("id" if block.id is None else "name", f"a '{kind}' block")
+            calls.append(past_call(block.id, block.name, _arguments(block.input)))
             reasoning.append("\n".join(thoughts))
             thoughts = []
         elif kind == "thinking":
@@ -161,17 +200,25 @@ def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
                 thoughts.append(thought)
         elif kind.endswith("_tool_result"):
             if parts or thoughts or calls:
-                messages.append(assistant_message("".join(parts), [*reasoning, "\n".join(thoughts)], calls))
+                messages.append(assistant_message("\n".join(parts), [*reasoning, "\n".join(thoughts)], calls))
                 parts, thoughts, reasoning, calls = [], [], [], []
             result = _readable(msgspec.json.decode(block.content))
             content = result if isinstance(result, str) else _encode(result).decode()
-            messages.append(tool_message(block.tool_use_id, content))
-        elif kind != "redacted_thinking":  # only Anthropic can decrypt it
+            messages.append(_answer(block, content))
+        elif kind not in _FOR_ANTHROPIC:
             raise _unexpected(block, "assistant message")
     if parts or thoughts or calls or not messages:
         reasoning.append("\n".join(thoughts))
-        messages.append(assistant_message("".join(parts), reasoning, calls))
+        messages.append(assistant_message("\n".join(parts), reasoning, calls))
     return messages
+
+
+def _arguments(given: Raw) -> str:
+    if memoryview(given)[0] == _OPENING_BRACE:
+        return spaced_json(given)
+    if given != NULL:
+        raise Refusal(400, "The 'input' of a 'tool_use' block must be an object.")
+    return "{}"
 
 
 def _readable(value: Any) -> Any:
@@ -189,21 +236,15 @@ def _tool_change(block: _Block, role: str, added_tools: list[bytes]) -> str:
     definition = block.tool.definition
     if definition:
         definition.pop("cache_control", None)
-        note_tools(added_tools, _encode([definition]))
+        added_tools.append(_encode([definition]))
     if not (name := block.tool.name or definition.get("name")):
-        raise HandOver("body")
+        raise missing("name", f"the tool of a '{block.type}' block")
     return _availability(name, "now" if block.type == "tool_addition" else "no longer")
-
-
-def _reference(name: str) -> str:
-    return f"\n{_availability(name, 'now')}\n"
 
 
 def _availability(name: str, when: str) -> str:
     return f"The tool {name} is {when} available."
 
 
-def _unexpected(block: _Block, place: str) -> Exception:
-    if block.type in _ROLE_BOUND or block.type.endswith("_tool_result"):  # stock would drop it unannounced
-        return Refusal(400, f"A '{block.type}' block is not valid in this {place}.")
-    return HandOver("media" if block.type == "document" else "body")
+def _unexpected(block: _Block, place: str) -> Refusal:
+    return Refusal(400, f"A '{block.type}' block cannot be read in this {place}.")

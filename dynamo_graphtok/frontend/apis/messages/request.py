@@ -7,14 +7,22 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from dynamo_graphtok.chat.outcomes import HandOver
-
 from ...compat import sessions
 from ...compat.card import Card
 from ...compat.switches import Switches
+from ...compat.thinking import KEEP_REASONING
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
-from ..conversion import NAME_BYTES, function_tool, hosted_refusal, named_choice, require_own_tool
-from ..settings import MAX_STOPS, NvExt, Settings, StopString, Temperature, TokenLimit, TopP
+from ..conversion import (
+    NAME_BYTES,
+    additions_to_apply,
+    function_tool,
+    hosted_refusal,
+    latest_definitions,
+    missing,
+    named_choice,
+    require_own_tool,
+)
+from ..settings import MAX_STOPS, NvExt, ReasoningEffort, Settings, StopString, Temperature, TokenLimit, TopP
 from .blocks import has_tool_result, read_turn
 from .reply import MessagesWriter
 
@@ -41,7 +49,22 @@ class _MessagesToolChoice(Struct):
 
 
 class _Thinking(Struct):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+
+
+class _ContextEdit(Struct):
     type: str
+    keep: Any = None
+
+    @property
+    def keeps_reasoning(self) -> bool:
+        """Whether it keeps more than the last turn's. Templates keep either that or all of it."""
+        turns = self.keep.get("value") if isinstance(self.keep, dict) else self.keep or 1
+        return self.type.startswith("clear_thinking") and turns != 1
+
+
+class _ContextManagement(Struct):
+    edits: list[_ContextEdit] = []
 
 
 class _OutputFormat(Struct):
@@ -51,6 +74,7 @@ class _OutputFormat(Struct):
 
 class _OutputConfig(Struct):
     format: _OutputFormat | None = None
+    effort: ReasoningEffort | None = None
 
 
 _tools = msgspec.json.Decoder(list[_MessagesTool] | None).decode
@@ -58,15 +82,12 @@ _tools = msgspec.json.Decoder(list[_MessagesTool] | None).decode
 
 def _with_tools(tools: Toolset, definitions: bytes | Raw) -> Toolset:
     """Extend `tools`. Its `origins` are the types of the hosted tools, by their names."""
-    given = _tools(definitions) or []
-    names = {tool.name for tool in given}
-    functions = [tool for tool in tools.functions if tool["function"]["name"] not in names]
-    left_out, hosted = dict.fromkeys(tools.left_out), dict(tools.origins)
-    for tool in given:
+    functions, left_out, hosted = list(tools.functions), dict.fromkeys(tools.left_out), dict(tools.origins)
+    for tool in _tools(definitions) or ():
         if tool.type is not None and tool.type != "custom":
             left_out[tool.type], hosted[tool.name] = None, tool.type
         elif tool.input_schema is None:
-            raise HandOver("body")
+            raise missing("input_schema", f"the tool '{tool.name}'")
         else:
             functions.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
     return Toolset(
@@ -84,6 +105,7 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
     tool_choice: _MessagesToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
+    context_management: _ContextManagement | None = None
 
     stream: bool = False
     max_tokens: TokenLimit | None = None
@@ -96,6 +118,10 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
 
     @functools.cached_property
     def added_tools(self) -> list[bytes]:
+        return []
+
+    @functools.cached_property
+    def left_out_files(self) -> list[str]:
         return []
 
     def prelude(self, tools: Toolset, switches: Switches) -> bytes:
@@ -118,9 +144,9 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
         *,
         opening: bool,
     ) -> Iterator[tuple[int, list[Message]]]:
-        added_tools = self.added_tools
+        added_tools, files = self.added_tools, self.left_out_files
         for element in elements:
-            messages = read_turn(element, text, added_tools)
+            messages = read_turn(element, text, added_tools, files)
             if opening and self.system is not None:
                 messages.insert(0, {"role": "system", "content": self._system_prompt(switches)})
             opening = False
@@ -130,9 +156,9 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
         return _with_tools(Toolset([], (), {}), self.raw_tools or b"null")
 
     def add_tools(self, tools: Toolset) -> Toolset:
-        for definitions in self.added_tools:
+        for definitions in additions_to_apply(self.added_tools):
             tools = _with_tools(tools, definitions)
-        return tools
+        return tools._replace(functions=latest_definitions(tools.functions))
 
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         require_own_tool(tools)
@@ -166,10 +192,20 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
 
     def _template_arguments(self, card: Card) -> dict[str, Any] | None:
         """A model that has a reasoning parser thinks unless the request says otherwise."""
-        mode = self.thinking.type if self.thinking else None
-        if card.runtime["reasoning_parser"] and mode != "disabled":
-            return {"enable_thinking": True, "truncate_history_thinking": False}
-        return {"enable_thinking": True} if mode == "enabled" else None
+        mode, parser = self.thinking.type if self.thinking else None, card.runtime["reasoning_parser"]
+        effort = self.output_config.effort if self.output_config else None
+        arguments: dict[str, Any] = {}
+        if mode == "disabled":  # some templates have no switch but the effort
+            arguments, effort = {"enable_thinking": False, "thinking_mode": "disabled"}, "none"
+        elif parser:
+            arguments = {"enable_thinking": True, "truncate_history_thinking": False}
+        elif mode == "enabled":
+            arguments = {"enable_thinking": True}
+        if effort := effort or ("high" if mode and parser == "mistral" else None):
+            arguments["reasoning_effort"] = effort
+        if self.context_management and any(edit.keeps_reasoning for edit in self.context_management.edits):
+            arguments |= KEEP_REASONING
+        return arguments or None
 
     def unserved(self) -> str | None:
         return None

@@ -14,24 +14,24 @@ from ..conversion import (
     Content,
     as_parts,
     assistant_message,
-    note_tools,
+    missing,
     past_call,
     text_or_parts,
     tool_message,
 )
-from ..raw_json import NULL, QUOTE, check_object
+from ..documents import InputFile, file_text
+from ..raw_json import NULL, QUOTE, spaced_json
+from .encrypted import unpacked
 from .tools import SEARCH, Origins, describe_found
 
 Group = tuple[int, list[Message]]
 
 _TEXT_PARTS = frozenset({"input_text", "output_text", "reasoning_text", "summary_text", "text"})
-_IMAGE = "input_image"
-_MEDIA_PARTS = ("input_file", "input_audio", "input_video")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
-class _ItemPart(Struct, gc=False):
+class _ItemPart(InputFile, kw_only=True, gc=False):
     type: str
     text: Raw = NULL
     refusal: Raw = NULL
@@ -44,6 +44,7 @@ class _Item(Struct, gc=False):
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: Raw = NULL
     summary: list[_ItemPart] | None = None
+    encrypted_content: str | None = None
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
@@ -55,13 +56,15 @@ class _Item(Struct, gc=False):
 
 _item = msgspec.json.Decoder(_Item).decode
 _parts = msgspec.json.Decoder(list[_ItemPart]).decode
-_string = msgspec.json.Decoder(str).decode
-_object = msgspec.json.Decoder(dict[str, Any]).decode
 _encode = msgspec.json.Encoder().encode
 
 
 def read_items(
-    elements: Sequence[memoryview], text: ReadText, origins: Origins, added_tools: list[bytes]
+    elements: Sequence[memoryview],
+    text: ReadText,
+    origins: Origins,
+    added_tools: list[bytes],
+    files: list[str],
 ) -> Iterator[Group]:
     """Convert items. A run of the assistant's reasoning, text and calls is one message, and so one group."""
     count = 0
@@ -73,25 +76,26 @@ def read_items(
         kind = item.type
         if kind in _CALLS:
             calls.append(_call(item, text, origins))
-            reasoning.append("".join(thoughts))
+            reasoning.append("\n".join(thoughts))
             thoughts = []
         elif kind == "reasoning":
-            parts = None if item.content == NULL else _parts(item.content)
-            thoughts += _texts(parts or item.summary or [], text)
+            thoughts += _thoughts(item, text)
         elif kind == "message" and item.role == "assistant":
             content.append(_joined(item.content, text))
         else:
             if count:
-                yield count, [_assistant(content, [*reasoning, "".join(thoughts)], calls)]
+                yield count, [_assistant(content, [*reasoning, "\n".join(thoughts)], calls)]
                 count, content, thoughts, reasoning, calls = 0, [], [], [], []
             if kind in _OUTPUTS:
-                yield 1, [tool_message(item.call_id, _output(item.output, text))]
+                if item.call_id is None:
+                    raise missing("call_id", f"a '{kind}' item")
+                yield 1, [tool_message(item.call_id, _output(item.output, text, files))]
             else:
-                yield 1, _other_item(item, text, origins, added_tools)
+                yield 1, _other_item(item, text, origins, added_tools, files)
             continue
         count += 1
     if count:
-        yield count, [_assistant(content, [*reasoning, "".join(thoughts)], calls)]
+        yield count, [_assistant(content, [*reasoning, "\n".join(thoughts)], calls)]
 
 
 def with_opening(groups: Iterator[Group], instructions: str | None) -> Iterator[Group]:
@@ -108,41 +112,53 @@ def with_opening(groups: Iterator[Group], instructions: str | None) -> Iterator[
     yield from groups
 
 
+def _thoughts(item: _Item, text: ReadText) -> list[str]:
+    """Return the fullest form of an item's reasoning that can be read."""
+    if item.content != NULL and (parts := _parts(item.content)):
+        return _texts(parts, text)
+    reasoning = unpacked(item.encrypted_content)
+    return [reasoning] if reasoning else _texts(item.summary or [], text)
+
+
 def _assistant(content: list[str], reasoning: list[str], calls: list[dict[str, Any]]) -> Message:
-    message = assistant_message("".join(content), reasoning, calls)
+    message = assistant_message("\n".join(filter(None, content)), reasoning, calls)
     return message if calls else {"role": "assistant", "content": "", **message}
 
 
 def _call(item: _Item, text: ReadText, origins: Origins) -> dict[str, Any]:
     call_id, name = item.call_id, item.name
     if item.type == "function_call":
-        if written := _string(item.arguments):
-            check_object(written)
+        if item.arguments is NULL:
+            raise missing("arguments", "a 'function_call' item")
         arguments = text(item.arguments)
     elif item.type == "tool_search_call":
-        call_id, name, arguments = call_id or SEARCH, SEARCH, _encode(_object(item.arguments)).decode()
+        call_id, name, arguments = call_id or SEARCH, SEARCH, spaced_json(item.arguments)
     elif item.input is None:
-        raise HandOver("body")
+        raise missing("input", "a 'custom_tool_call' item")
     else:
         arguments = f'{{"input": {_encode(item.input).decode()}}}'  # spaced as models write it
-    return past_call(call_id, name and origins.function_name(item.namespace, name), arguments)
+    if call_id is None or name is None:
+        raise missing("call_id" if call_id is None else "name", f"a '{item.type}' item")
+    return past_call(call_id, origins.function_name(item.namespace, name), arguments)
 
 
-def _other_item(item: _Item, text: ReadText, origins: Origins, added_tools: list[bytes]) -> list[Message]:
+def _other_item(
+    item: _Item, text: ReadText, origins: Origins, added_tools: list[bytes], files: list[str]
+) -> list[Message]:
     kind = item.type
     if kind == "message":
         if item.role is None:
-            raise HandOver("body")
+            raise missing("role", "a message")
         if item.role != "user":
             return [{"role": "system", "content": _joined(item.content, text)}]
-        return [{"role": "user", "content": _user_content(item.content, text)}]
+        return [{"role": "user", "content": _user_content(item.content, text, files)}]
     if kind == "agent_message":  # what one of Codex's agents tells another
-        return [{"role": "user", "content": _joined(item.content, text, "\n")}]
+        return [{"role": "user", "content": _joined(item.content, text)}]
     if kind == "tool_search_output":
-        note_tools(added_tools, bytes(item.tools))
+        added_tools.append(bytes(item.tools))
         return [tool_message(item.call_id or SEARCH, describe_found(item.tools, origins))]
     if kind == "additional_tools":
-        note_tools(added_tools, bytes(item.tools))
+        added_tools.append(bytes(item.tools))
     elif kind != "web_search_call":  # its results stayed with the vendor
         raise Refusal(
             400,
@@ -152,33 +168,34 @@ def _other_item(item: _Item, text: ReadText, origins: Origins, added_tools: list
     return []
 
 
-def _user_content(content: Raw, text: ReadText) -> Content:
+def _user_content(content: Raw, text: ReadText, files: list[str]) -> Content:
     if memoryview(content)[0] == QUOTE:
         return text(content)
-    pieces = _pieces(content, text)
+    pieces = _pieces(content, text, files)
     return text_or_parts(pieces) if len(pieces) == 1 else as_parts(pieces)
 
 
-def _output(content: Raw, text: ReadText) -> Content:
-    return text(content) if memoryview(content)[0] == QUOTE else text_or_parts(_pieces(content, text))
+def _output(content: Raw, text: ReadText, files: list[str]) -> Content:
+    return text(content) if memoryview(content)[0] == QUOTE else text_or_parts(_pieces(content, text, files))
 
 
-def _pieces(content: Raw, text: ReadText) -> list[Any]:
-    """Return the texts and images of a list of parts."""
-    return [
-        text(part.text)
-        if part.type in _TEXT_PARTS
-        else IMAGE
-        if part.type == _IMAGE
-        else _refusal(part, text)
-        for part in _parts(content)
-    ]
+def _pieces(content: Raw, text: ReadText, files: list[str]) -> list[Any]:
+    """Return the texts and images of a user's message or a tool's output."""
+    return [text(p.text) if p.type in _TEXT_PARTS else _attachment(p, text, files) for p in _parts(content)]
 
 
-def _joined(content: Raw, text: ReadText, separator: str = "") -> str:
-    if memoryview(content)[0] == QUOTE:
-        return text(content)
-    return separator.join(_texts(_parts(content), text))
+def _attachment(part: _ItemPart, text: ReadText, files: list[str]) -> Any:
+    if part.type == "input_image":
+        return IMAGE
+    if part.type == "input_file":
+        return file_text(part, files)
+    if part.type in ("input_audio", "input_video"):
+        raise HandOver("media")
+    return _refusal(part, text)
+
+
+def _joined(content: Raw, text: ReadText) -> str:
+    return text(content) if memoryview(content)[0] == QUOTE else "\n".join(_texts(_parts(content), text))
 
 
 def _texts(parts: list[_ItemPart], text: ReadText) -> list[str]:
@@ -186,8 +203,10 @@ def _texts(parts: list[_ItemPart], text: ReadText) -> list[str]:
 
 
 def _refusal(part: _ItemPart, text: ReadText) -> str:
-    if part.type == _IMAGE:  # stock would drop it unannounced
-        raise Refusal(400, f"An '{_IMAGE}' part is valid only in a user's message or a tool's output.")
     if part.type != "refusal":
-        raise HandOver("media" if part.type in _MEDIA_PARTS else "body")
+        raise Refusal(
+            400,
+            f"A part of type '{part.type}' cannot be read here. Any item may have text, and a user's message "
+            "or a tool's output may also have images and files.",
+        )
     return text(part.refusal)

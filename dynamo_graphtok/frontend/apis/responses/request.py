@@ -12,9 +12,9 @@ from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from ...compat import sessions
 from ...compat.card import Card
 from ...compat.switches import Switches
-from ...compat.thinking import fold_thinking
+from ...compat.thinking import KEEP_REASONING, fold_thinking, given_arguments
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
-from ..conversion import hosted_refusal, named_choice, require_own_tool
+from ..conversion import hosted_refusal, missing, named_choice, require_own_tool
 from ..raw_json import NULL
 from ..settings import U32, NvExt, ReasoningEffort, Settings, Temperature, TokenLimit, TopP
 from .items import Group, read_items, with_opening
@@ -98,6 +98,10 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     def added_tools(self) -> list[bytes]:
         return []
 
+    @functools.cached_property
+    def left_out_files(self) -> list[str]:
+        return []
+
     def prelude(self, tools: Toolset, switches: Switches) -> bytes:
         question = self.input.encode() if isinstance(self.input, str) else b""
         return b"".join([tools.origins.naming, memoryview(self.instructions), question])
@@ -114,7 +118,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
         if isinstance(self.input, str):
             groups: Iterator[Group] = iter([(0, [{"role": "user", "content": self.input}])])
         else:
-            groups = read_items(elements, text, tools.origins, self.added_tools)
+            groups = read_items(elements, text, tools.origins, self.added_tools, self.left_out_files)
         return with_opening(groups, _optional_string(self.instructions)) if opening else groups
 
     def read_tools(self) -> Toolset:
@@ -126,13 +130,11 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         if self.conversation is not None:
             raise Refusal(400, "This server stores no conversations. Send the earlier turns in 'input'.")
-        aliased = self.chat_template_kwargs
-        arguments = aliased if self.chat_template_args is None else self.chat_template_args
-        is_given_twice = (aliased is not None and aliased is not arguments) or (
-            self.max_tokens and self.max_output_tokens
-        )
-        if is_given_twice or "chat_template" in (arguments or ()):
-            raise HandOver("body")
+        if self.max_tokens and self.max_output_tokens:
+            raise Refusal(400, "Give either 'max_output_tokens' or 'max_tokens', not both.")
+        arguments = given_arguments(self.chat_template_args, self.chat_template_kwargs)
+        if self.reasoning and self.reasoning.context == "all_turns":
+            arguments = KEEP_REASONING | (arguments or {})
         effort = self.reasoning.effort if self.reasoning else None
         tool_choice = self._tool_choice(tools.origins)
         require_own_tool(tools)
@@ -165,7 +167,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
         if choice.type not in (FUNCTION, CUSTOM):
             raise hosted_refusal(choice.type, "tool_choice forces it")
         if choice.name is None:
-            raise HandOver("body")
+            raise missing("name", "this 'tool_choice'")
         # A choice with no namespace may also mean the only tool of that name in any namespace.
         spaces = {o.namespace: name for name, o in origins.by_function.items() if o.name == choice.name}
         if choice.namespace in spaces:

@@ -15,7 +15,7 @@ from msgspec import Meta, Raw, Struct
 from dynamo_graphtok.chat.outcomes import Refusal
 
 from ..base import Toolset
-from ..conversion import NAME_BYTES, function_tool
+from ..conversion import NAME_BYTES, additions_to_apply, function_tool, latest_definitions
 
 FUNCTION, CUSTOM, SEARCH = "function", "custom", "tool_search"
 
@@ -80,10 +80,9 @@ def read_toolset(raw_tools: Raw) -> Toolset:
 
 def with_added(tools: Toolset, added_tools: list[bytes]) -> Toolset:
     """Return `tools` with those that input items define. A later definition replaces an earlier one."""
-    leaves = [leaf for definitions in added_tools for leaf in _flattened(_tools(definitions))]
+    leaves = [leaf for added in additions_to_apply(added_tools) for leaf in _flattened(_tools(added))]
     extended = _extended(tools, leaves)
-    by_name = {tool["function"]["name"]: tool for tool in extended.functions}
-    return extended._replace(functions=list(by_name.values()))
+    return extended._replace(functions=latest_definitions(extended.functions))
 
 
 def describe_found(definitions: Raw, origins: Origins) -> str:
