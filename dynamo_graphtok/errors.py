@@ -17,6 +17,10 @@ class DeviceError(RuntimeError):
     """The GPU was asked for and cannot be used, or it failed."""
 
 
+class GpuInUse(DeviceError):
+    """The device is "auto", and another process is using the GPU."""
+
+
 class Uncovered(Exception):
     """The tokenizer's pipeline is not one that this project reproduces. The message says which part."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -83,7 +83,7 @@ def ours(best: Tokenizer, wanted: Callable[[str], bool]) -> list[BenchEngine]:
         found = [
             of_tokenizer("graphtok-gpu", best),
             of_tokenizer("graphtok-gpu-str", best, takes_str=True),
-            BenchEngine("graphtok-gpu-unfused", gpu.encode_unfused, takes_str=False),
+            BenchEngine("graphtok-gpu-unfused", cast(Any, gpu).encode_unfused, takes_str=False),
             of_tokenizer("graphtok-cpu", Tokenizer(model, on_cpu)),
         ]
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dynamo_graphtok.errors import Declined, DeviceError, InputError, Uncovered
+from dynamo_graphtok.errors import Declined, DeviceError, GpuInUse, InputError, Uncovered
 
 from .cpu import CpuEngine, ReferenceEngine
 from .cuts import Cuts
@@ -18,16 +19,19 @@ from .model import TokenizerModel
 from .options import Options
 from .spec import Spec
 from .stats import Route
-from .text import Ids, join_ids
+from .text import Ids, first_difference, join_ids
 
 if TYPE_CHECKING:
     import torch
 
     from .gpu.engine import GpuEngine
+    from .gpu.shared.link import SharedEngine
+
+    Gpu = GpuEngine | SharedEngine
 
 log = logging.getLogger(__name__)
 
-OpenGpu = Callable[[Spec, int, int], "GpuEngine"]  # (spec, ordinal, memory_bytes)
+OpenGpu = Callable[[Spec, Options], "Gpu"]
 
 _STR_FROM = 8192  # characters; Python converts a shorter `str` to UTF-8 as fast as the GPU does
 
@@ -39,65 +43,102 @@ class NoGpu(NamedTuple):
     detail: str  # a sentence
 
 
-def _gpu_module() -> Any:
+def _start_gpu(options: Options) -> type[GpuEngine]:
+    """Create the GPU's context, if `options` allow it. This is the first thing that imports CUDA."""
     try:
-        from .gpu import engine
+        from .gpu import driver, engine
     except ImportError as error:
         raise DeviceError(f"the GPU engine cannot be imported: {error}") from error
-    return engine
+    driver.context(options.ordinal)
+    return engine.GpuEngine
 
 
-def open_gpu(spec: Spec, ordinal: int, memory_bytes: int) -> GpuEngine:
-    """Build the CUDA engine. This is the first thing that imports CUDA's bindings."""
-    return _gpu_module().GpuEngine.open(spec, ordinal, memory_bytes)
+def open_gpu(spec: Spec, options: Options) -> GpuEngine:
+    """Build an engine in this process's own CUDA context."""
+    return _start_gpu(options).open(spec, options.ordinal, options.gpu_memory_bytes)
 
 
-def wake_gpu(ordinal: int) -> None:
+def wake_gpu(options: Options) -> None:
     """Start the driver on another thread, so that its start-up overlaps the loading of the files."""
 
-    def probe() -> None:
+    def start() -> None:
         try:
-            _gpu_module().probe(ordinal)
+            _start_gpu(options)
         except DeviceError as error:  # `open_gpu` raises it again
             log.debug("no GPU: %s", error)
 
-    threading.Thread(target=probe, name="graphtok-probe").start()
+    threading.Thread(target=start, name="graphtok-probe").start()
+
+
+def _why(error: DeviceError | Uncovered) -> NoGpu:
+    if isinstance(error, Uncovered):
+        return NoGpu("uncovered", f"the kernels do not cover this tokenizer: {error}")
+    return NoGpu("gpu_in_use" if isinstance(error, GpuInUse) else "no_gpu", str(error))
 
 
 class Dispatcher:
     """Owns both engines. A text that the GPU declines or fails on goes to the CPU, so none is lost."""
 
     def __init__(self, model: TokenizerModel, options: Options, opener: OpenGpu) -> None:
-        self._model = model
-        self._ordinal = options.ordinal
+        self._model, self._options, self._opener = model, options, opener
         self._lock = threading.Lock()
-        self.gpu: GpuEngine | None = None  # while it is in use
+        self.gpu: Gpu | None = None  # while it is in use
+        self._opened: Gpu | None = None  # until it is closed
         self.no_gpu = NoGpu("", "")
         self.gpu_failures = 0
         self.cuts: Cuts | None = model.cuts  # None when no cut is known to be safe
         self._only_reference = False
+        self.closed = threading.Event()
         self.gpu_min_bytes = options.gpu_min_bytes or 0
         if model.spec is None:
-            self.no_gpu = NoGpu("uncovered", f"the kernels do not cover this tokenizer: {model.uncovered}")
+            self.no_gpu = _why(Uncovered(model.uncovered))
         elif options.device == "cpu":
             self.no_gpu = NoGpu("device_cpu", "the device is set to cpu")
         else:
             try:
-                self.gpu = opener(model.spec, options.ordinal, options.gpu_memory_bytes)
-            except Uncovered as error:
-                self.no_gpu = NoGpu("uncovered", f"the kernels do not cover this tokenizer: {error}")
-            except DeviceError as error:
-                self.no_gpu = NoGpu("no_gpu", str(error))
+                self._adopt_gpu(opener(model.spec, options))
+            except (DeviceError, Uncovered) as error:
+                self.no_gpu = _why(error)
         if self.gpu is None and options.needs_gpu:
             raise DeviceError(f"cannot use {options.device}: {self.no_gpu.detail}")
-        if self.gpu is not None and options.gpu_min_bytes is None:
-            self.gpu_min_bytes = self.gpu.min_bytes
-        self._opened = self.gpu
         self.cpu: CpuEngine = ReferenceEngine(model.reference)
         if self.gpu is None or not model.is_loading:
             self.cpu = model.cpu
         else:  # fastokens can take longer to load than the GPU, which needs it only for short texts
             threading.Thread(target=self._adopt_fast_cpu, name="graphtok-load").start()
+
+    def _adopt_gpu(self, gpu: Gpu) -> None:
+        if self._options.gpu_min_bytes is None:
+            self.gpu_min_bytes = gpu.min_bytes
+        self.gpu = self._opened = gpu
+        self.no_gpu = NoGpu("", "")
+
+    @property
+    def wants_gpu(self) -> bool:
+        """Whether the GPU is in use, or would be if it could be opened."""
+        for_good = self.no_gpu.reason in ("uncovered", "device_cpu")
+        return not (for_good or self._only_reference or self.closed.is_set())
+
+    def reopen_gpu(self) -> None:
+        """Try to open the GPU again, and use it if it gives the right ids for the model's probes."""
+        assert self._model.spec is not None
+        with contextlib.ExitStack() as unused:
+            try:
+                unused.callback((gpu := self._opener(self._model.spec, self._options)).close)
+                for data, expected in self._model.probes:
+                    with contextlib.suppress(Declined):
+                        if first_difference(gpu.encode(data), expected) is not None:
+                            raise DeviceError("the GPU gave wrong ids in the self-test")
+            except (DeviceError, Uncovered) as error:
+                with self._lock:
+                    if self.wants_gpu:
+                        self.no_gpu = _why(error)
+                return
+            with self._lock:
+                if self.wants_gpu:
+                    unused.pop_all()
+                    self._adopt_gpu(gpu)
+                    log.info("%s: the GPU is in use again", self._model.reference.name)
 
     def _adopt_fast_cpu(self) -> None:
         cpu = self._model.cpu
@@ -112,7 +153,7 @@ class Dispatcher:
         """Whether `encode_str` is worth trying."""
         return length >= _STR_FROM and self.takes_gpu(length)
 
-    def gpu_for(self, size: int) -> tuple[GpuEngine | None, str]:
+    def gpu_for(self, size: int) -> tuple[Gpu | None, str]:
         """Return the GPU engine if it should take a text of this size, and otherwise the reason."""
         gpu = self.gpu
         if gpu is None:
@@ -189,7 +230,7 @@ class Dispatcher:
         import torch
 
         def upload(ids: Sequence[int] | Ids) -> torch.Tensor:
-            return torch.from_numpy(np.array(ids, np.int32)).to(f"cuda:{self._ordinal}")
+            return torch.from_numpy(np.array(ids, np.int32)).to(f"cuda:{self._options.ordinal}")
 
         gpu, reason = self.gpu, self.no_gpu.reason
         if gpu is not None and len(data) > gpu.max_bytes:
@@ -219,7 +260,7 @@ class Dispatcher:
         return cpu.encode(data, prefix, suffix), Route(cpu.name, reason)
 
     def _in_parts(
-        self, gpu: GpuEngine, data: bytes, on_gpu: Callable[[memoryview], Any], from_cpu: Callable[[Ids], Any]
+        self, gpu: Gpu, data: bytes, on_gpu: Callable[[memoryview], Any], from_cpu: Callable[[Ids], Any]
     ) -> tuple[list[Any], Route]:
         """Encode a text beyond the largest bucket in parts. It counts as the CPU's if any part was."""
         cuts = self._model.cuts
@@ -248,7 +289,10 @@ class Dispatcher:
         if isinstance(error, Declined):
             return str(error)
         with self._lock:
-            if self.gpu is not None:
+            if self.gpu is not None and isinstance(error, GpuInUse):
+                self._leave_gpu(_why(error))
+                log.warning("%s: %s, so the CPU takes over", self._model.reference.name, error)
+            elif self.gpu is not None:
                 self.gpu_failures += 1
                 self._leave_gpu(NoGpu("gpu_failed", f"the GPU failed: {error}"))
                 log.error("%s: the GPU failed, so the CPU takes over: %s", self._model.reference.name, error)
@@ -268,7 +312,7 @@ class Dispatcher:
 
     def after_fork(self) -> None:
         """In a forked child, where CUDA cannot be used: leave the parent's GPU alone."""
-        self._lock = threading.Lock()
+        self._lock, self.closed = threading.Lock(), threading.Event()
         self._opened = None
         if self.gpu is not None:
             self._leave_gpu(NoGpu("forked", "the process was forked after the GPU was opened"))
@@ -281,6 +325,7 @@ class Dispatcher:
     def close(self) -> None:
         """Free the GPU. Later texts go to the CPU."""
         with self._lock:
+            self.closed.set()
             opened, self._opened = self._opened, None
             if self.gpu is not None:
                 self._leave_gpu(NoGpu("closed", "the tokenizer was closed"))

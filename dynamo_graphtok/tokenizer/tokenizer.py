@@ -88,7 +88,8 @@ class Tokenizer(Detokenizer):
 
         Args:
             name_or_folder: A model on the Hugging Face hub, a folder, or a tokenizer.json.
-            device: "auto" uses GPU 0 if it can. The others are "cpu", "cuda" and "cuda:N".
+            device: "auto" uses GPU 0 if it can, unless an engine in another process is on it. The others
+                are "cpu", "cuda" and "cuda:N".
             revision: The hub model's branch, tag or commit.
             token: The hub's access token. The default is the one that the user is logged in with.
             gpu_min_bytes: Shorter texts stay on the CPU. The default is the measured crossover.
@@ -105,7 +106,7 @@ class Tokenizer(Detokenizer):
         """
         options = Options(device, gpu_min_bytes, gpu_memory_bytes, cache_bytes, verify_share)
         if device != "cpu":
-            dispatcher.wake_gpu(options.ordinal)
+            dispatcher.wake_gpu(options)
         return cls(TokenizerModel.load(name_or_folder, revision, token), options)
 
     @classmethod

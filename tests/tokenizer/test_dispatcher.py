@@ -120,7 +120,7 @@ def test_the_gpu_gets_its_ordinal_and_cap_and_is_closed(model, gpu):
     options = Options("cuda:3", gpu_memory_bytes=99)
     with Tokenizer(model, options, open_gpu=lambda *arguments: asked.append(arguments) or gpu) as tokenizer:
         assert tokenizer.stats().gpu_memory_bytes == gpu.memory_bytes
-    assert asked == [(model.spec, 3, 99)]
+    assert asked == [(model.spec, options)]
     assert gpu.closed
     assert_exact(tokenizer, TEXT)
     assert (tokenizer.stats().encodes, tokenizer.stats().gpu_memory_bytes) == ({("cpu", "closed"): 1}, 0)

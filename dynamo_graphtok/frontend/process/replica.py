@@ -151,7 +151,7 @@ def _load_tokenizer(given: FrontendOptions, verifier: StartChild, card: Card) ->
         verify_share=given.verify_share,
     )
     if options.device != "cpu":
-        wake_gpu(options.ordinal)
+        wake_gpu(options)
     return Tokenizer(TokenizerModel.load(card.tokenizer_folder), options, start_verifier=verifier)
 
 

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,15 +48,30 @@ def _capability(device: cu.CUdevice) -> int:
 
 def context(ordinal: int) -> cu.CUcontext:
     """Return the GPU's primary context, which torch shares and which lasts as long as the process."""
+    return _primary_context(int(find(ordinal)))
+
+
+@functools.cache
+def _primary_context(device: int) -> cu.CUcontext:
+    return _call(cu.cuDevicePrimaryCtxRetain, cu.CUdevice(device))
+
+
+def has_context(ordinal: int) -> bool:
+    """Whether any library in this process has created the GPU's primary context."""
+    return bool(cu.cuDevicePrimaryCtxGetState(find(ordinal))[-1])
+
+
+def identity(ordinal: int) -> uuid.UUID:
+    """Return the UUID of a GPU, or of a MIG slice."""
+    return uuid.UUID(bytes=bytes(_call(cu.cuDeviceGetUuid, find(ordinal)).bytes))
+
+
+def find(ordinal: int) -> cu.CUdevice:
+    """Return a GPU that the kernels can run on, or raise `DeviceError`. This takes none of its memory."""
     if not _started_in:
         _started_in.append(os.getpid())
     if _started_in[0] != os.getpid():
         raise DeviceError("CUDA cannot be used in a process that was forked after CUDA started")
-    return _primary_context(ordinal)
-
-
-@functools.cache
-def _primary_context(ordinal: int) -> cu.CUcontext:
     try:
         _call(cu.cuInit, 0)
     except RuntimeError as error:  # `DeviceError`, or the bindings' own when there is no driver at all
@@ -67,7 +83,7 @@ def _primary_context(ordinal: int) -> cu.CUcontext:
     device = _call(cu.cuDeviceGet, ordinal)
     if _capability(device) < _AMPERE:
         raise DeviceError(f"GPU {ordinal} is older than compute capability 8.0")
-    return _call(cu.cuDevicePrimaryCtxRetain, device)
+    return device
 
 
 class CudaDevice:
@@ -76,7 +92,7 @@ class CudaDevice:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.context = context(ordinal)
-        device = _call(cu.cuDeviceGet, ordinal)
+        device = find(ordinal)
         self.multiprocessors = _attribute(device, "MULTIPROCESSOR_COUNT")
         self.architecture = _HOPPER if _capability(device) >= _HOPPER else _AMPERE
         self._releases = contextlib.ExitStack()  # of the graphs, the streams and, last, the module

@@ -121,6 +121,6 @@ def graph(pools=None, **limits):
     return changed
 
 
-def open_engine(spec, ordinal=0, memory_bytes=512 << 20):
-    """`GpuEngine.open`, emulated."""
-    return GpuEngine(EmulatedDevice(), Plan(spec, graph()), memory_bytes)
+def open_engine(spec, options):
+    """`open_gpu`, emulated."""
+    return GpuEngine(EmulatedDevice(), Plan(spec, graph()), options.gpu_memory_bytes)
