@@ -33,6 +33,11 @@ DEVICE Added longest_added(const Buffers& b, const u8* text, u32 node) {
     return best;
 }
 
+// Whether this byte of `raw` is a separator, which parts two texts. Longer aliases may start with the same byte.
+DEVICE bool is_separator(const Buffers& b, u32 position) {
+    return b.raw[position] == SEPARATOR_BYTE && !is_continuation(b.raw[position + 1]) && b.state->separators;
+}
+
 DEVICE void write_alias(u8* text, Added token) {
     text[0] = ALIAS_LEAD | (token.alias & 7);
     u32 digits = token.alias >> 3;

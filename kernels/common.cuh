@@ -11,15 +11,16 @@ struct alignas(16) Request {
     u32 size;  // bytes of input
     u32 room;  // ids that fit at `output`
     u32* output;
-    u32 units;        // in an input that is not plain UTF-8: see rewrite.cuh
-    u32 separators;   // SEPARATOR_BYTEs in a batch: aliases (added.cuh) that stand between its texts
-    const u8* input;  // in pinned host memory or on the device
+    u32 units;             // in an input that is not plain UTF-8: see rewrite.cuh
+    u32 separators;        // SEPARATOR_BYTEs in a batch: aliases (added.cuh) that stand between its texts
+    const u8* input;       // in pinned host memory or on the device
+    u32 drops_separators;  // whether their ids are left out of the output
 };
 
 // Shared with the host, which fills the request and clears `reply` before each replay.
 struct Mailbox {
     Request request;
-    u64 unused[12];  // the host polls `reply`: keep it off the line that the device reads
+    u64 unused[10];  // the host polls `reply`: keep it off the line that the device reads
     u64 reply;       // bytes of text << 40 | status << 32 | number of ids
 };
 
@@ -45,6 +46,7 @@ struct alignas(16) State {
     u32 rewrite_ticket;
     u32 separators;
     u32 separators_seen;
+    u32 drops_separators;
     const u8* input;
 };
 

@@ -3,6 +3,7 @@
 // Reads   starts, ids, counts
 // Writes  the output, mailbox.reply; clears the state for the next request.
 //         For a batch, separator_places: the index in the output of each separator's id, in any order.
+//         If the request drops those ids, it is the index of the id that follows.
 // A block owns a tile, whose place in the output is the sum of the counts before it.
 //
 //     starts   1   0 0 1   0 1
@@ -29,16 +30,23 @@ STAGE(emit, 8) {
     await_previous_stage();
     const Text text = live_text(b);
     const u32 room = b.state->room, separators = b.state->separators;
+    const bool drops = b.state->drops_separators;
     u32* output = b.state->output;
     for (u32 tile = blockIdx.x; tile < text.tiles; tile += gridDim.x) {
         const u32 position = tile * TILE + GROUP * threadIdx.x;
-        const u32 bits = ((const u8*)b.starts)[position / GROUP] & group_bits_before(position, text.size);
+        u32 bits = ((const u8*)b.starts)[position / GROUP] & group_bits_before(position, text.size);
         const uint4 low = *(const uint4*)(b.ids + position), high = *(const uint4*)(b.ids + position + 4);
         u32 earlier = 0;
         for (u32 other = threadIdx.x; other < tile; other += THREADS) earlier += b.counts[other];
 
-        const Sums tokens = block_sums(__popc(bits));
         const u32 ids[GROUP] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        u32 separator_bits = 0;
+        if (separators) {
+#pragma unroll
+            for (u32 index = 0; index < GROUP; index++) separator_bits |= bits & (ids[index] == SEPARATOR_ID) << index;
+            if (drops) bits &= ~separator_bits;
+        }
+        const Sums tokens = block_sums(__popc(bits));
 #pragma unroll
         for (u32 index = 0; index < GROUP; index++)
             if (bits >> index & 1) packed[tokens.before + __popc(bits & low_bits(index))] = ids[index];
@@ -50,10 +58,10 @@ STAGE(emit, 8) {
         for (u32 slot = threadIdx.x; slot < skew + tokens.total; slot += THREADS)
             if (slot >= skew && offset + slot - skew < room) output[offset + slot - skew] = packed[slot - skew];
 
-        for (u32 slot = threadIdx.x; separators && slot < tokens.total; slot += THREADS) {
-            if (packed[slot] != SEPARATOR_ID) continue;
+        for (; separator_bits; separator_bits &= separator_bits - 1) {
+            const u32 place = offset + tokens.before + __popc(bits & low_bits(__ffs(separator_bits) - 1));
             const u32 seen = atomicAdd(&b.state->separators_seen, 1);
-            if (seen < separators) b.separator_places[seen] = offset + slot;
+            if (seen < MOST_SEPARATORS) b.separator_places[seen] = place;
         }
     }
     __syncthreads();

@@ -1,4 +1,4 @@
-// Copies packed spans from pinned host memory to the device, where `gather` can search and revisit them.
+// Copies spans or a batch from pinned host memory to the device, where the next stage can search them.
 //
 // Reads   state.input
 // Writes  fetched; backslashes_only: for each stretch of FETCH_STRETCH bytes, whether it holds nothing else

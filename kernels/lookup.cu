@@ -37,7 +37,7 @@ STAGE(lookup, 8) {
     __shared__ __align__(16) u8 window[TILE + OVERHANG];
     __shared__ u16 offsets[TILE];  // of the pieces, in the tile
     __shared__ u16 tickets[TILE];  // place among the tile's misses << 2 | queue
-    __shared__ u32 missed[QUEUES], queue_base[QUEUES], long_count, last_end;
+    __shared__ u32 missed[QUEUES], queue_base[QUEUES], uncounted, last_end;
     await_previous_stage();
     const Text text = live_text(b);
     for (u32 tile = blockIdx.x; tile < text.tiles; tile += gridDim.x) {
@@ -46,7 +46,7 @@ STAGE(lookup, 8) {
         if (threadIdx.x < (TILE + OVERHANG) / 16)
             ((uint4*)window)[threadIdx.x] = ((const uint4*)(text.bytes + origin))[threadIdx.x];
         if (threadIdx.x < QUEUES) missed[threadIdx.x] = 0;
-        if (threadIdx.x == 0) long_count = 0;
+        if (threadIdx.x == 0) uncounted = 0;
         const Sums pieces = block_sums(__popc(bits));
         for (u32 piece = pieces.before; bits; bits &= bits - 1)
             offsets[piece++] = GROUP * threadIdx.x + __ffs(bits) - 1;
@@ -65,6 +65,7 @@ STAGE(lookup, 8) {
             u32 ticket = SETTLED;
             if (id != NONE) {
                 b.ids[origin + offset] = id;
+                if (id == SEPARATOR_ID && b.state->drops_separators) atomicAdd(&uncounted, 1);
             } else if (length <= LONGEST_CHUNK) {
                 const u32 queue = length <= 8    ? UP_TO_8
                                   : length <= 16 ? UP_TO_16
@@ -72,7 +73,7 @@ STAGE(lookup, 8) {
                                                  : UP_TO_CHUNK;
                 ticket = atomicAdd(missed + queue, 1) << 2 | queue;
             } else {
-                atomicAdd(&long_count, 1);
+                atomicAdd(&uncounted, 1);
                 queue_chunks(b, text.bytes, {origin + offset, origin + offset + length});
             }
             tickets[piece] = ticket;
@@ -82,7 +83,7 @@ STAGE(lookup, 8) {
         if (threadIdx.x < QUEUES && missed[threadIdx.x])
             queue_base[threadIdx.x] = atomicAdd(b.state->queued + threadIdx.x, missed[threadIdx.x]);
         if (threadIdx.x == 32)
-            b.counts[tile] = pieces.total - long_count - missed[0] - missed[1] - missed[2] - missed[3];
+            b.counts[tile] = pieces.total - uncounted - missed[0] - missed[1] - missed[2] - missed[3];
         __syncthreads();
         for (u32 piece = threadIdx.x; piece < pieces.total; piece += THREADS) {
             const u32 ticket = tickets[piece];

@@ -59,7 +59,9 @@ DEVICE u32 compose(const Buffers& b, u32* points, u32 count) {
 
 // Whether the tokenizer puts a space before this character. See `Prefix` in tokenizer/pipeline.py.
 DEVICE bool takes_prefix(const Buffers& b, u32 position, u32 point) {
-    if (!PREFIX || (position && (PREFIX == PREFIX_FIRST || character_start(b.raw, position - 1) != NONE))) return false;
+    if (!PREFIX) return false;
+    if (position && character_start(b.raw, position - 1) != NONE) return false;
+    if (position && PREFIX == PREFIX_FIRST && !is_separator(b, position - 1)) return false;
     return PREFIX == PREFIX_ALWAYS || (point != ' ' && !(BY_CHARACTER && point == BAR));
 }
 

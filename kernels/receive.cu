@@ -15,6 +15,7 @@ STAGE(receive, 1) {
         b.state->size = b.state->input_size = request.size;
         b.state->units = request.units;
         b.state->separators = request.separators;
+        b.state->drops_separators = request.drops_separators;
         b.state->room = request.room;
         b.state->output = request.output;
         b.state->input = request.input;

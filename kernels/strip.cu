@@ -49,7 +49,7 @@ STAGE(strip, 8) {
         const u64 word = *(const u64*)(b.raw + position);
         for (u32 index = 0; word & HIGH_BITS && index < GROUP && position + index < size; index++) {
             const u32 lead = byte_of(word, index);
-            if (lead < ALIAS_LEAD || lead == ERASED) continue;
+            if (lead < ALIAS_LEAD || lead == ERASED || is_separator(b, position + index)) continue;
             if (lead & STRIPS_LEFT) erase_run(b, position + index, true);
             if (lead & STRIPS_RIGHT) erase_run(b, character_boundary(b.raw, position + index + 1), false);
         }

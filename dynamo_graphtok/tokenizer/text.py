@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ MAX_TEXT_BYTES = 256 << 20
 ID_BYTES = 4
 
 Ids = NDArray[np.uint32]
+Offsets = NDArray[np.int64]  # where each item starts, and then where the last one ends
+Flat = tuple[Ids, Offsets]  # the ids of many texts, end to end
 Text = str | bytes | bytearray | memoryview
 
 
@@ -27,6 +30,10 @@ def to_utf8(text: Text) -> bytes:
         raise InputError(f"lone surrogate at character {error.start}") from None
     check_size(len(data))
     return data
+
+
+def as_str(text: Text) -> str:
+    return text if isinstance(text, str) else str(text, "utf-8")
 
 
 def check_size(size: int) -> None:
@@ -48,6 +55,32 @@ def join_ids(parts: Sequence[Ids], prefix: Sequence[int] = (), suffix: Sequence[
     if prefix or suffix:
         parts = [np.array(prefix, np.uint32), *parts, np.array(suffix, np.uint32)]
     return np.concatenate(parts)
+
+
+def offsets_of(items: Sequence[Sized]) -> Offsets:
+    offsets = np.zeros(len(items) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=offsets[1:])
+    return offsets
+
+
+def flatten(arrays: Sequence[Ids]) -> Flat:
+    return np.concatenate([np.empty(0, np.uint32), *arrays]), offsets_of(arrays)
+
+
+def unflatten(flat: Flat) -> list[Ids]:
+    """Return a view of each text's ids."""
+    ids, offsets = flat
+    return [ids[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def surround(flat: Flat, prefix: Sequence[int], suffix: Sequence[int]) -> Flat:
+    """Put special ids before and after each text's."""
+    ids, offsets = flat
+    if not (special := [*prefix, *suffix]):
+        return flat
+    places = np.column_stack([offsets[:-1]] * len(prefix) + [offsets[1:]] * len(suffix))
+    ids = np.insert(ids, places.ravel(), np.tile(special, len(places)))
+    return ids, offsets + len(special) * np.arange(len(offsets))
 
 
 def without_special_ids(ids: Ids, prefix: Sequence[int], suffix: Sequence[int]) -> Ids:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from dynamo_graphtok.errors import InputError
 
-from . import batches, dispatcher, processes
+from . import dispatcher, processes
+from .batch.encoder import encode_batch
 from .cache.encoder import CachingEncoder
 from .cache.memo import Memo
 from .cache.repair import MIN_TEXT_BYTES, ConversationCache
@@ -32,6 +31,7 @@ from .verifier.sample import Recompute
 from .verifier.shadow import StartChild, start_own_child
 
 if TYPE_CHECKING:
+    import pyarrow
     import tiktoken
     import torch
 
@@ -241,15 +241,16 @@ class Tokenizer(Detokenizer):
         seconds = self._record(data, ids, route, len(data), special, start)
         return ids, Encoded(*route, len(data), len(ids), seconds)
 
-    def encode_batch(self, texts: Iterable[Text], add_special_tokens: bool = True) -> list[Ids]:
-        """Encode many texts: hundreds in each replay on the GPU, or across the cores. It skips the cache.
+    def encode_batch(self, texts: Iterable[Text] | pyarrow.Array, add_special_tokens: bool = True) -> Any:
+        """Encode many texts: thousands in each replay on the GPU, or across the cores. It skips the cache.
 
         Args:
-            texts: Each is a `str` or UTF-8 bytes.
+            texts: Any iterable of `str` or UTF-8 bytes, or an Arrow array of strings, which may be chunked.
             add_special_tokens: As for `encode`.
 
         Returns:
-            A uint32 array for each text. They may be views of one allocation, so copy one to keep it alone.
+            A list with a uint32 array for each text. They are views of one allocation, so copy one to keep
+            it alone. An Arrow array gives an Arrow array of `large_list<uint32>`, with the same nulls.
 
         Raises:
             InputError, TypeError: As for `encode`. The message has the text's index.
@@ -258,28 +259,8 @@ class Tokenizer(Detokenizer):
             >>> tokenizer.encode_batch(["Hello", "Hello world"])
             [array([15496], dtype=uint32), array([15496,   995], dtype=uint32)]
         """
-        start, special = perf_counter(), self._special_ids(add_special_tokens)
-        if isinstance(texts, Text):
-            raise TypeError("texts must be a list of texts: use encode for one")
-        if not (texts := list(texts)):
-            return []
-        if self.model.spec is None:
-            batches.name_bad_text(texts)
-            with ThreadPoolExecutor() as threads:  # the reference releases the GIL
-                return list(threads.map(self.encode, texts, [add_special_tokens] * len(texts)))
-        results, routes = batches.encode_batch(self.engines, texts, special)
-        seconds, monitor = (perf_counter() - start) / len(texts), self._monitor
-        for route, run in itertools.groupby(routes):
-            monitor.count(route, len(list(run)))
-        if monitor.verifier:
-            data = to_utf8(texts[index := monitor.verifier.verified % len(texts)])
-            monitor.verifier.offer(
-                data, len(data), without_special_ids(results[index], *special), routes[index].engine
-            )
-        if self.observers:
-            for text, ids, route in zip(texts, results, routes, strict=True):
-                monitor.notify(Encoded(*route, len(to_utf8(text)), len(ids), seconds))
-        return results
+        special = self._special_ids(add_special_tokens)
+        return encode_batch(self.model, self.engines, self._monitor, texts, special, bool(add_special_tokens))
 
     def encode_spans(
         self, spans: Spans, *, earlier: Memo | None = None, known: int = 0, recompute: Recompute | None = None

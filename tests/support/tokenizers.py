@@ -18,7 +18,8 @@ from dynamo_graphtok.tokenizer.hard_strings import hard_string
 from dynamo_graphtok.tokenizer.model import TokenizerModel
 from dynamo_graphtok.tokenizer.patterns import Split, published
 from dynamo_graphtok.tokenizer.reference import HuggingFaceReference
-from dynamo_graphtok.tokenizer.text import to_utf8
+from dynamo_graphtok.tokenizer.stats import Route
+from dynamo_graphtok.tokenizer.text import flatten
 from dynamo_graphtok.tokenizer.tokenizer import Options
 from tests.support.families import folder
 from tests.support.patterns import BYTE_LEVEL, pre_tokenizer, split_step
@@ -200,8 +201,9 @@ class ScriptedGpu:
     async def encode_str_async(self, *arguments):
         return self.encode_str(*arguments)
 
-    def encode_batch(self, texts, lengths, *around):
-        return [self.encode(to_utf8(text), *around) for text in texts]
+    def encode_batch(self, column, special, joiner, fallback):
+        arrays = [self.encode(column.text(index), *special) for index in range(len(column))]
+        joiner.append(flatten(arrays), Route("gpu", ""))
 
     def encode_spans(self, spans):
         return self.encode(spans.text()).tobytes(), self.max_bytes

@@ -124,12 +124,14 @@ def test_the_cpu_engine_and_the_cache(name, monkeypatch):
     model, strings = model_of(file_of(name)), texts(name, 150)
     assert (model.uncovered, model.cpu.name) == ("", "cpu")
     expected = [model.reference.encode(text).tolist() for text in strings]
-    assert [ids.tolist() for ids in model.cpu.encode_many(strings)] == expected
+    assert [ids.tolist() for ids in on_cpu(model).encode_batch(strings, False)] == expected
     assert [model.cpu.encode_str(text).tolist() for text in strings[::3]] == expected[::3]
-    assert model.cpu.encode_many([]) == []
     tokenizer = caching_every_text(model, monkeypatch)
     assert_exact(tokenizer, "".join(strings).replace("\u017f", "s") * 2, cache=False)
     assert_exact(tokenizer, "a 1" * 6000 + "'\u017f\ufdd0 \ufdd1" + "b." * 9000, cache=False)
+    batch = ["a b", "", "b a." * 9000, strings[1], "ab " * 6000]  # some are encoded in parts
+    expected = [model.reference.encode(text).tolist() for text in batch]
+    assert [ids.tolist() for ids in tokenizer.encode_batch(batch, False)] == expected
     if name == "no splits":
         return
     assert check_cuts(model, strings[::2]) > 20
@@ -177,6 +179,13 @@ def test_the_kernels(name):
     probe = "a\u3000 <l>b<r>\n\u3000a<s>b<both> <both>"
     size = len(probe.encode())  # each copy meets a tile's edge one byte earlier
     subject.check((("ab " * TILE)[: TILE + 1 - size] + probe) * min(size, 30))
+    tokenizer = Tokenizer(
+        model_of(file_of(name)), Options("cuda", gpu_min_bytes=0), open_gpu=lambda *_: subject.engine
+    )
+    batch = ["", *strings[300:]]
+    expected = [subject.reference.encode(text).tolist() for text in batch]
+    assert [ids.tolist() for ids in tokenizer.encode_batch(batch, False)] == expected
+    assert tokenizer.stats().encodes == {("gpu", ""): len(batch)}
 
 
 def test_nvrtc_compiles_the_stages_that_no_real_family_has():
@@ -194,7 +203,7 @@ def test_tokens_that_are_found_after_nfc():
         random_texts(random.Random(0), ["<K>", "<\u212a>", "\u0338", "e\u0301", *"é! a"], 200),
     )
     assert model.cpu.name == "cpu"
-    assert [ids.tolist() for ids in model.cpu.encode_many(strings)] == [
+    assert [ids.tolist() for ids in on_cpu(model).encode_batch(strings, False)] == [
         model.reference.encode(t).tolist() for t in strings
     ]
     assert check_cuts(model, strings) > 20
@@ -221,8 +230,6 @@ def test_only_the_first_part_of_a_long_text_gets_the_leading_space(name):
     )
     assert_exact(tokenizer, "ab b.a 1\n" * 8000)
     assert list(tokenizer.stats().encodes) == [("gpu", "")]
-    batch = tokenizer.encode_batch(["ab " * 900] * 3)
-    assert [ids.tolist() for ids in batch] == [subject.reference.encode("ab " * 900).tolist()] * 3
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,8 +10,8 @@ import numpy as np
 
 from ..cuts import Cuts
 from ..reference import Reference
-from ..text import Ids, join_ids
-from .presplit import Flat, Presplitter
+from ..text import Flat, Ids, Text, as_str, flatten, join_ids, unflatten
+from .presplit import Presplitter
 from .setup import FastSetup
 
 if TYPE_CHECKING:
@@ -38,8 +37,8 @@ class ReferenceEngine:
     def encode_str(self, text: str) -> Ids:
         return self.encode(text.encode())
 
-    def encode_many(self, texts: Sequence[str | bytes]) -> list[Ids]:
-        return [self.encode(text.encode() if isinstance(text, str) else text) for text in texts]
+    def encode_many(self, texts: Sequence[Text]) -> Flat:
+        return flatten([self._reference.encode(as_str(text)) for text in texts])
 
 
 class FastEngine:
@@ -73,50 +72,60 @@ class FastEngine:
         if len(data) <= PART_BYTES:
             ids = self.encode_str(data.decode())
             return join_ids([ids], prefix, suffix) if prefix or suffix else ids
-        texts = [str(part, "utf-8") for part in self._cuts.parts(data, PART_BYTES)]
-        if lead := self._cuts.lead.decode():
-            first, *rest = self._encode_each([texts[0], *(lead + text for text in texts[1:])])
-            return join_ids([first, *(ids[self._cuts.lead_ids :] for ids in rest)], prefix, suffix)
-        if not any(map(self._needs_reference, texts)):
-            with contextlib.suppress(ValueError):
-                return join_ids([self._fast(texts)[0]], prefix, suffix)
-        return join_ids(self._encode_each(texts), prefix, suffix)
+        return join_ids([self.encode_many([data])[0]], prefix, suffix)
 
     def encode_str(self, text: str) -> Ids:
         """Encode a string into a new array. For a short one this is the quickest way."""
         if len(text) > PART_BYTES:
             return self.encode(text.encode())
         if self._presplits or self._needs_reference(text):
-            return self._encode_each([text])[0]
+            return self._encode_each([text])[0].copy()
         try:
             return np.frombuffer(bytearray(self._encode_flat([text])[0]), _ID)
         except ValueError:
             return self._reference.encode_str(text)
 
-    def encode_many(self, texts: Sequence[str | bytes]) -> list[Ids]:
-        """Encode strings or UTF-8 on all cores. The arrays are writable, and may be views of one."""
-        strings = [text if isinstance(text, str) else text.decode() for text in texts]
-        if max(map(len, strings), default=0) <= PART_BYTES:
-            return self._encode_each(strings)
-        short = iter(self._encode_each([text for text in strings if len(text) <= PART_BYTES]))
-        return [next(short) if len(text) <= PART_BYTES else self.encode_str(text) for text in strings]
+    def encode_many(self, texts: Sequence[Text]) -> Flat:
+        """Encode strings or UTF-8 on all cores. The arrays may be read-only."""
+        if max(map(len, texts), default=0) <= PART_BYTES:
+            return self._encode_each(
+                [text if isinstance(text, str) else str(text, "utf-8") for text in texts]
+            )
+        lead = self._cuts.lead.decode()
+        parts: list[str] = []
+        firsts = [0]  # for each text, its first part
+        for text in texts:
+            if len(text) <= PART_BYTES:
+                parts.append(as_str(text))
+            else:
+                data = text.encode() if isinstance(text, str) else bytes(text)
+                first, *rest = map(as_str, self._cuts.parts(data, PART_BYTES))
+                parts += [first, *(lead + part for part in rest)]
+            firsts.append(len(parts))
+        ids, offsets = self._encode_each(parts)
+        if lead:
+            led = np.delete(offsets, firsts)  # where each part that follows a cut starts
+            ids = np.delete(ids, (led[:, None] + np.arange(self._cuts.lead_ids)).ravel())
+            return ids, offsets[firsts] - self._cuts.lead_ids * (firsts - np.arange(len(firsts)))
+        return ids, offsets[firsts]
 
-    def _encode_each(self, texts: list[str]) -> list[Ids]:
+    def _encode_each(self, texts: list[str]) -> Flat:
         doubted = list(itertools.compress(itertools.count(), map(self._needs_reference, texts)))
         trusted = texts.copy()
         for index in doubted:
             trusted[index] = ""
         try:
-            flat, offsets = self._fast(trusted)
+            flat = self._fast(trusted)
         except ValueError:
             if len(texts) == 1:
-                return [self._reference.encode_str(texts[0])]
-            return [self._encode_each([text])[0] for text in texts]
-        flat = flat.copy()
-        results = [flat[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+                return self._reference.encode_many(texts)
+            return flatten([self._encode_each([text])[0] for text in texts])
+        if not doubted:
+            return flat
+        results = unflatten(flat)
         for index in doubted:
             results[index] = self._reference.encode_str(texts[index])
-        return results
+        return flatten(results)
 
 
 CpuEngine = FastEngine | ReferenceEngine

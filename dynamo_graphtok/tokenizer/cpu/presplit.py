@@ -13,20 +13,17 @@ import unicodedata
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from ..patterns.automaton import EDGE
 from ..patterns.charsets import WHITE_SPACE, points_of, text_of
 from ..pipeline import SPACE_BAR, Pipeline, Prefix
-from ..text import Ids
+from ..text import Flat
 
 # Noncharacters, which Unicode reserves for such internal use. A text that has one goes to the reference.
 PIECE_MARK, SEGMENT_MARK = "\ufdd0", "\ufdd1"
 _SHORT = 300  # characters that a plain loop splits sooner than numpy starts
 _BLOCK = 64 << 10  # characters whose arrays stay in the CPU's cache
-
-Flat = tuple[Ids, NDArray[np.int64]]  # the ids of many texts end to end, and where each text starts or ends
 
 
 def _longest_of(texts: list[str]) -> str:

@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dynamo_graphtok.errors import Declined, DeviceError
 
+from ..batch.columns import TextColumn
+from ..batch.joiner import IdJoiner
+from ..reference import SpecialIds
 from ..spans import Spans
 from ..spec import Spec
-from ..text import Ids, Text
+from ..text import ID_BYTES, Ids
 from . import driver, timer
-from .batch import encode_batch
+from .batch import Fallback, GpuBatch, group_bytes
 from .device import Device
 from .inputs import Packed, Placed, pack_spans, pack_str
 from .pinned import OutputBlocks
@@ -81,6 +84,7 @@ class GpuEngine:
         # Stacks, by capacity: the slot that was used last is the likeliest to be in the CPU's cache.
         self._free: dict[int, list[Slot]] = {size: [] for size in sorted(buckets[-1] for buckets in layout)}
         self.outputs = {size: OutputBlocks(device, 4 * (size + SPECIAL_IDS)) for size in self._free}
+        self._batch_blocks = OutputBlocks(device, ID_BYTES * group_bytes(self.max_bytes))
         for buckets in layout:
             self.outputs[buckets[-1]].allow_loan()
             self._slots.append(slot := Slot(device, plan, tables, buckets, self.outputs[buckets[-1]]))
@@ -136,12 +140,12 @@ class GpuEngine:
         return ids, self.bucket(packed.capacity)
 
     def encode_batch(
-        self, texts: Sequence[Text], lengths: list[int], prefix: Sequence[int], suffix: Sequence[int]
-    ) -> list[Ids | None]:
-        """Encode many texts in each replay; see `batch.encode_batch`."""
+        self, column: TextColumn, special: SpecialIds, joiner: IdJoiner, fallback: Fallback
+    ) -> None:
+        """Give `joiner` the ids of every text. Once it has some, `fallback` takes what the GPU does not."""
         if not self._takes_batches:
             raise Declined("batch")
-        return encode_batch(self, texts, lengths, prefix, suffix)
+        GpuBatch(self, column, special, joiner, fallback).run(self._batch_blocks)
 
     def encode_unfused(self, data: bytes | memoryview) -> Ids:
         """Launch the same kernels one by one, to measure what the graph saves."""
@@ -166,18 +170,10 @@ class GpuEngine:
         ids = ids[: self.encode_into(data, ids.data_ptr(), room)]
         return torch.cat([ids.new_tensor(prefix), ids, ids.new_tensor(suffix)])
 
-    def submit(
-        self, packed: Packed, output: Callable[[], tuple[int, int] | None], collect: Callable[[Slot], Result]
-    ) -> Replay[Result]:
-        """Start a replay without waiting. `output` is asked where the ids go once the input is copied."""
-        slot = self._take(packed.capacity)
-        try:
-            slot.load(packed, Mode.NONBLOCKING)
-            slot.launch(into=output())
-        except BaseException as error:
-            self._give_back(slot, error)
-            raise
-        return Replay(slot, functools.partial(self._finish, slot, collect), self._running)
+    def start_group(self, placed: Placed, into: tuple[int, int]) -> Replay[tuple[int, Ids]]:
+        """Start a replay for some texts of a batch, as soon as a slot is free."""
+        slot = self._start(self._take(placed.capacity), placed, Mode.NONBLOCKING, into=into)
+        return Replay(slot, functools.partial(self._finish, slot, Slot.count_and_separators), self._running)
 
     def start_placed(self, placed: Placed, into: tuple[int, int]) -> Replay[int] | None:
         """Start a replay that writes `into` (address, room) and counts the ids, unless no slot is free."""

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-import typing
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..spans import ROW, Spans
-from ..text import Text, to_utf8
 
-UTF8, SPANS, CHARACTERS = FORMS = ("utf8", "spans", "characters")  # as in graphs/encode.toml
+UTF8, SPANS, CHARACTERS, BATCH = FORMS = ("utf8", "spans", "characters", "batch")  # as in graphs/encode.toml
 
 
 class Packed(NamedTuple):
@@ -34,6 +32,7 @@ class Placed(NamedTuple):
     capacity: int
     units: int = 0
     separators: int = 0
+    drops_separators: bool = False  # from the ids
 
 
 def pack_spans(spans: Spans) -> Packed:
@@ -85,20 +84,6 @@ def _knows_str_layout() -> bool:
 
 
 _READS_STR = _knows_str_layout()
-
-
-def join_utf8(separator: bytes, texts: Sequence[Text]) -> tuple[bytes | memoryview, object]:
-    """Join texts as UTF-8. Returns the bytes, and an object to keep alive while they are in use.
-
-    An ASCII `str` is its own UTF-8, so joining strings of one byte a character saves a copy of each.
-    """
-    kinds = set(map(type, texts))
-    if kinds == {str} and _READS_STR:
-        strings = typing.cast("Sequence[str]", texts)
-        narrow = [text if text.isascii() else to_utf8(text).decode("latin-1") for text in strings]
-        if packed := _pack_str(joined := separator.decode("latin-1").join(narrow)):
-            return packed.parts[0], joined
-    return separator.join(texts if kinds == {bytes} else map(to_utf8, texts)), None  # type: ignore[arg-type]
 
 
 def pack_str(text: str) -> Packed | None:

@@ -68,10 +68,6 @@ class OutputBlocks:
     def allow_loan(self) -> None:
         self._permits.append(None)
 
-    @property
-    def may_lend(self) -> bool:
-        return bool(self._permits)
-
     def take(self) -> Pinned:
         try:
             return self._spare.pop()

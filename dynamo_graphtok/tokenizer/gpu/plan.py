@@ -74,8 +74,8 @@ class Plan:
     def __init__(self, spec: Spec, graph: dict[str, Any] | None = None) -> None:
         self._graph = graph = graph or declaration()
         self._spec, self._added = spec, added.build(spec.added)
-        # The separator of a batch is an alias, unless a token needs that one or aliases act on neighbours.
-        self.takes_batches = SEPARATOR not in self._added.words and not (spec.prefix or spec.strips)
+        # The separator of a batch is an alias, unless a token needs that one.
+        self.takes_batches = SEPARATOR not in self._added.words
         words = {SEPARATOR: graph["constants"]["SEPARATOR_ID"]} | self._added.words
         self._added = replace(self._added, words=words)
         self.constants = graph["constants"] | tables.constants(spec, self._added)
@@ -108,7 +108,7 @@ class Plan:
             "};",
         ]
         headers = {path.name: path.read_text() for path in sorted(data_folder("kernels").glob("*.cu*"))}
-        main = "".join(f'#include "{stage["name"]}.cu"\n' for stage in self._stages)
+        main = "".join(dict.fromkeys(f'#include "{stage["name"]}.cu"\n' for stage in self._stages))
         return Program(main, headers | {"generated.cuh": "\n".join(generated) + "\n"})
 
     def argument(self, addresses: dict[str, int], capacity: int) -> bytes:

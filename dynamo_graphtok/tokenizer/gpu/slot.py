@@ -18,17 +18,17 @@ from ..text import Ids
 from .device import Device
 from .inputs import CHARACTERS, FORMS, UTF8, Packed, Placed
 from .pinned import OutputBlocks, Pinned
-from .plan import Launch, Plan, Status
+from .plan import Launch, Plan, Status, declaration
 
 Input = bytes | memoryview | Packed | Placed
 
 SPECIAL_IDS = 1024  # room beside a full bucket's ids for those that go before and after them
-MOST_SEPARATORS = 15 << 10  # in one replay of a batch
+MOST_SEPARATORS: int = declaration()["constants"]["MOST_SEPARATORS"]
 
 _SPIN_SECONDS = 600e-6  # a blocking call spins through an ordinary replay, since a sleep would delay it
 _POLL_SECONDS = 50e-6
 _CHECK_AFTER_SECONDS = 5e-3  # asking the driver for errors is dear, and a shorter wait is ordinary
-_REQUEST = struct.Struct("IIQIIQ")  # `Request` in kernels/common.cuh
+_REQUEST = struct.Struct("IIQIIQI")  # `Request` in kernels/common.cuh
 _REPLY = 16  # where `Mailbox.reply` is, in 64-bit words
 _STATUS_SHIFT, _SIZE_SHIFT = 32, 40  # in the reply
 _MAILBOX_IDS = 1024  # the mailbox's page, counted in ids; the separators' places follow it
@@ -84,8 +84,9 @@ class Slot:
     def load(self, data: Input, mode: Mode) -> None:
         """Copy an input to where the graph can read it, unless it is there already, and choose that graph."""
         if isinstance(data, Placed):
-            form, address, size, capacity, units, separators = data
+            form, address, size, capacity, units, separators, drops = data
         else:
+            drops = False
             if isinstance(data, Packed):
                 form, parts, capacity, units, separators = data
             else:
@@ -101,7 +102,7 @@ class Slot:
                 for part in parts:
                     pinned[size : (size := size + len(part))] = part
         self._graph = self._graphs[form][bisect.bisect_left(self._buckets, capacity)]
-        self._loaded = (size, units, separators, address, mode is Mode.UNFUSED)
+        self._loaded = (size, units, separators, address, drops, mode is Mode.UNFUSED)
 
     def launch(self, skip: int = 0, into: tuple[int, int] | None = None) -> None:
         """Start the graph. The ids go `skip` ids into the slot's output block, or `into` (address, room)."""
@@ -109,8 +110,8 @@ class Slot:
         if into is None:
             self._output = block = self._output or self._blocks.take()
             into = (block.address + 4 * skip, self.capacity)
-        size, units, separators, address, unfused = self._loaded
-        _REQUEST.pack_into(self._mailbox, 0, size, into[1], into[0], units, separators, address)
+        size, units, separators, address, drops, unfused = self._loaded
+        _REQUEST.pack_into(self._mailbox, 0, size, into[1], into[0], units, separators, address, drops)
         self._first_poll = 0.0
         self._mailbox[_REPLY] = 0
         if unfused:
@@ -194,6 +195,6 @@ class Slot:
         assert self._output is not None
         return self._output.pages[: 4 * self.wait()]
 
-    def separator_places(self) -> Ids:
-        """After `wait`: the index among the ids of each separator of a batch, in order."""
-        return np.sort(self._places[: self._loaded[2]])
+    def count_and_separators(self) -> tuple[int, Ids]:
+        """Wait, and return the number of a batch's ids, with the index among them of each separator."""
+        return self.wait(), np.sort(self._places[: self._loaded[2]])

@@ -1,0 +1,113 @@
+"""The texts of a batch, read as if they lay end to end in one buffer."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dynamo_graphtok.errors import InputError
+
+from ..text import MAX_TEXT_BYTES, Flat, Ids, Offsets, Text, invalid_utf8, offsets_of, to_utf8, unflatten
+
+
+class BadText(InputError):
+    """One text of a batch cannot be encoded."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(index, problem)
+        self.index, self.problem = index, problem
+
+    def __str__(self) -> str:
+        return f"text {self.index}: {self.problem}"
+
+
+class TextColumn(abc.ABC):
+    """Texts whose UTF-8 has not been checked yet. A *group* is a `range` of them.
+
+    Attributes:
+        offsets: Where each text starts, in bytes, and where the last one ends.
+    """
+
+    offsets: Offsets
+
+    @abc.abstractmethod
+    def read(self, group: range) -> Sequence[bytes | memoryview]:
+        """Return a few buffers that hold the group's bytes in order."""
+
+    @abc.abstractmethod
+    def texts(self, group: range) -> Sequence[str | bytes | memoryview]:
+        """Return each text of the group, in the form that costs the least."""
+
+    @abc.abstractmethod
+    def wrap(self, flat: Flat) -> Any:
+        """Give the texts' ids the form that the caller expects."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def size(self, group: range) -> int:
+        return int(self.offsets[group.stop] - self.offsets[group.start])
+
+    def text(self, index: int) -> bytes:
+        return b"".join(self.read(range(index, index + 1)))
+
+    def groups(self, most_bytes: int, most_texts: int, bytes_per_text: int = 0) -> list[range]:
+        """Divide the texts into groups within these limits. A text that exceeds them stands alone."""
+        weights = self.offsets + bytes_per_text * np.arange(len(self.offsets))
+        edges = [0]
+        while (first := edges[-1]) < len(self):
+            end = int(weights.searchsorted(weights[first] + most_bytes, "right")) - 1
+            edges.append(max(min(end, first + most_texts), first + 1))
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def check_sizes(self) -> None:
+        """Raise `BadText` for the first text that is over the limit."""
+        if self.offsets[-1] > MAX_TEXT_BYTES:
+            for index in np.flatnonzero(np.diff(self.offsets) > MAX_TEXT_BYTES)[:1].tolist():
+                raise BadText(self.row(index), f"the text is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+
+    def check_utf8(self, first: int) -> None:
+        """Raise `BadText` for the first text, from `first` on, that is not UTF-8."""
+        for index in range(first, len(self)):
+            try:
+                (data := self.text(index)).decode()
+            except UnicodeDecodeError:
+                raise BadText(self.row(index), str(invalid_utf8(data))) from None
+
+    def row(self, index: int) -> int:
+        """The place of a text in what the caller gave."""
+        return index
+
+
+class ListColumn(TextColumn):
+    """Python's strings and bytes. They are joined a group at a time, which stays in the CPU's cache."""
+
+    def __init__(self, texts: Iterable[Text]) -> None:
+        # An ASCII `str` is as long as its UTF-8, so it need not be converted yet.
+        self._texts = [
+            text if type(text) is bytes or (type(text) is str and text.isascii()) else _converted(index, text)
+            for index, text in enumerate(texts)
+        ]
+        self.offsets = offsets_of(self._texts)
+
+    def read(self, group: range) -> Sequence[bytes]:
+        return [b"".join([text.encode() if isinstance(text, str) else text for text in self.texts(group)])]
+
+    def texts(self, group: range) -> Sequence[str | bytes]:
+        return self._texts[group.start : group.stop]
+
+    def wrap(self, flat: Flat) -> list[Ids]:
+        return unflatten(flat)
+
+
+def _converted(index: int, text: Text) -> bytes:
+    try:
+        return to_utf8(text)
+    except InputError as error:
+        raise BadText(index, str(error)) from None
+    except TypeError as error:
+        raise TypeError(f"text {index}: {error}") from None
