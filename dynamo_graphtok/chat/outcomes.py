@@ -10,10 +10,20 @@ class HandOver(Exception):
 
 
 class Refusal(Exception):
-    """The client gets this status and message. The message may quote the prompt, so it is never logged."""
+    """The client gets this status and message. The message may quote the prompt, so it is never logged.
 
-    def __init__(self, status: int, message: str, details: dict[str, object] | None = None) -> None:
+    `code` and `param` are those of OpenAI's error object.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        details: dict[str, object] | None = None,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+    ) -> None:
         super().__init__(status)
-        self.status = status
-        self.message = message
-        self.details = details
+        self.status, self.message, self.details = status, message, details
+        self.code, self.param = code, param

@@ -25,7 +25,8 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail."
 
       - alert: GraphtokQueueFull
-        expr: sum by (instance) (rate(graphtok_refusals_total{status="429"}[5m])) > 0
+        # A full queue refuses a request before its model is read.
+        expr: sum by (instance) (rate(dynamo_frontend_model_rejection_total{job="graphtok", model="unknown_model"}[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -80,7 +80,7 @@ def test_every_panel_has_data_and_alerts_fire_for_their_causes():
                 for _ in range(4):
                     stalled = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
                     stalled.sendall(post_head(CHAT, "content-length: 9"))
-                cluster.wait_until(lambda: send() == 429)
+                cluster.wait_until(lambda: send() == 529)
             cluster.wait_until(lambda: metric(port, "graphtok_queue_bytes") == 0)
             return firing() == {"GraphtokManyHandOvers", "GraphtokRequestsFailing", "GraphtokQueueFull"}
 

@@ -5,6 +5,7 @@ import urllib.error
 import urllib.request
 
 _UNSTABLE_KEYS = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "sequence_number"}
+_UNSTABLE_KEYS |= {"cache_write_tokens"}  # stock lacks it
 
 
 def open_request(url, body=None, headers=None):

@@ -33,7 +33,7 @@ class UnknownModel(Refusal):
     """No worker serves the model that a request names."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(404, "Model not found")
+        super().__init__(404, "Model not found", code="model_not_found", param="model")
         self.name = name
 
 
@@ -79,11 +79,16 @@ class ReplyWriter(Protocol):
     It lives as long as the reply does, so it must hold no `Raw`: that would keep the request's body.
     """
 
+    streams_overflow: bool  # whether a stream reports an overflow of the context as an event, with a 200
+
     def begin(self) -> bytes:
         """Return the events that precede the first token."""
 
     def write(self, runs: list[Run]) -> bytes:
         """Return the events for new output. `runs` is not empty."""
+
+    def keep_alive(self) -> bytes:
+        """Return an event that adds nothing to the reply. Some clients' idle timers ignore comments."""
 
     def end(self, runs: list[Run]) -> bytes:
         """Return the events for the last output, which may be none, and those that close the stream."""

@@ -1,12 +1,15 @@
-"""The status and wording that stock Dynamo gives a failure of its router or of a worker."""
+"""The status and wording that a client gets for a failure of Dynamo's router or of a worker."""
 
 import contextlib
 import logging
+import re
 from typing import NamedTuple
 
 import orjson
 
 from dynamo_graphtok.chat.outcomes import Refusal
+
+from .overflow import overflow_in
 
 logger = logging.getLogger(__name__)
 
@@ -16,8 +19,8 @@ OVERLOADED = 529
 class FailureKind(NamedTuple):
     name: str  # Dynamo's class of error
     message: str
-    phrase: str  # the `type` of an OpenAI error response
-    stream_type: str  # the `type` of an error inside a stream
+    phrase: str  # the `type` at the top of Dynamo's error responses
+    error_type: str  # the `type` in OpenAI's error object
     metric_label: str
 
 
@@ -81,10 +84,17 @@ KINDS = {
     ),
 }
 _STATUS_BY_NAME = {kind.name: status for status, kind in KINDS.items()} | {
-    "InvalidArgument": 400,
     "WorkerUnavailable": 503,
     "RouterQueueLimitExceeded": OVERLOADED,
 }
+# The bindings flatten most failures to "Class: detail", and put these words before a prefill worker's.
+_PREFILL = re.compile(r"(?:Prefill [\w ]+: )*")
+_NO_WORKER = "no endpoints available to route work"
+_PRIVATE = re.compile(r"\{|[A-Z]\w*: ")  # the JSON of an HttpError, or another exception's name
+
+
+class WorkerFailure(Exception):
+    """The router or a worker failed. `args[0]` is what the routed engine raised, or a chunk's error."""
 
 
 def known_status(status: int) -> int:
@@ -92,12 +102,24 @@ def known_status(status: int) -> int:
     return status if status in KINDS else 400 if 400 <= status < 500 else 500
 
 
-def refusal_for(error: Exception) -> Refusal:
-    """Translate what the routed engine raised. As with stock, the worker's own words stay here."""
-    name, _, detail = str(error).partition(": ")  # the bindings flatten most failures to "Class: detail"
-    status = _STATUS_BY_NAME.get(type(error).__name__) or _STATUS_BY_NAME.get(name, 500)
+def refusal_for(error: Exception | str, prompt_tokens: int, asked: int | None) -> Refusal:
+    """Translate what the routed engine raised, for a request that asked for this many tokens.
+
+    A worker makes its words public by raising `InvalidArgument`. Any others may name its hosts and files,
+    so they stay here.
+    """
+    words, kind = str(error), type(error).__name__
+    if overflow := overflow_in(words, prompt_tokens, asked):
+        return overflow
+    if kind == "InvalidArgument":
+        return Refusal(400, words)
+    cause = _PREFILL.sub("", words, count=1)
+    name, _, detail = cause.partition(": ")
+    status = _STATUS_BY_NAME.get(kind) or _STATUS_BY_NAME.get(name, 503 if _NO_WORKER in words else 500)
     with contextlib.suppress(ValueError, TypeError, KeyError):
         status = known_status(orjson.loads(detail)["code"])  # the worker chose a status itself
+    if status == 400 and cause != words and not _PRIVATE.match(detail):  # a prefill worker's InvalidArgument
+        return Refusal(400, detail)
     if status == 500:
         logger.error("A request failed in Dynamo's router or in a worker: %s", error)
     return Refusal(status, KINDS[status].message)

@@ -25,9 +25,14 @@ def _whole(variable: str, default: int = 0) -> int:
     return int(text) if text.isdecimal() else default
 
 
+def _seconds(variable: str, default: float) -> float:
+    """Read a variable that is given in milliseconds."""
+    return _whole(variable, round(default * 1000)) / 1000
+
+
 @dataclass(frozen=True)
 class Switches:
-    """The defaults are Dynamo's. A time of 0 turns its feature off."""
+    """The defaults are Dynamo's, but for the two about streams. A time of 0 turns its feature off."""
 
     anthropic_api: bool = False
     strip_anthropic_preamble: bool = False
@@ -46,8 +51,8 @@ class Switches:
     body_limit_mb: int = 45
     listen_backlog: int = 4096
     overload_status: int = 529
-    keep_alive_seconds: float = 0
-    error_peek_seconds: float = 0
+    keep_alive_seconds: float = 10
+    error_peek_seconds: float = 2
     stream_timeout_seconds: float = 0
 
     @classmethod
@@ -72,7 +77,7 @@ class Switches:
             body_limit_mb=_whole("DYN_HTTP_BODY_LIMIT_MB", cls.body_limit_mb),
             listen_backlog=_whole("DYN_HTTP_LISTEN_BACKLOG", cls.listen_backlog),
             overload_status=_whole("DYN_HTTP_OVERLOAD_STATUS_CODE", cls.overload_status),
-            keep_alive_seconds=_whole("DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS") / 1000,
-            error_peek_seconds=_whole("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS") / 1000,
+            keep_alive_seconds=_seconds("DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS", cls.keep_alive_seconds),
+            error_peek_seconds=_seconds("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", cls.error_peek_seconds),
             stream_timeout_seconds=_whole("DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS"),
         )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import HandOver
 
 from ..apis.settings import NvExt, Settings
 from .card import Card
@@ -127,27 +127,3 @@ def _extra_arguments(settings: Settings, nvext: NvExt, salt: str | None, card: C
     if card.runtime["reasoning_parser"] and settings.chat_template_args is not None:
         extra["reasoning_parser_kwargs"] = {"chat_template_kwargs": settings.chat_template_args}
     return extra or None
-
-
-def check_budget(prompt_tokens: int, asked: int | None, card: Card) -> None:
-    """Refuse what the worker's published budget excludes."""
-    if not (budget := card.engine_data.get("token_budget")):
-        return
-    limit = budget["combined_limit"]
-    if prompt_tokens >= limit:
-        if budget["reject_prompt_overflow"]:
-            raise Refusal(
-                400,
-                f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
-                f"{prompt_tokens} tokens. Please reduce the length of the messages.",
-                {"type": "context_length", "limit": limit, "actual": prompt_tokens},
-            )
-    elif asked and prompt_tokens + asked > limit and budget["reject_total_overflow"]:
-        raise Refusal(
-            400,
-            f"This model configuration accepts at most {limit} combined input and output tokens. However, "
-            f"your request has {prompt_tokens} input tokens and asks for {asked} output tokens "
-            f"({prompt_tokens + asked} tokens total). Please reduce the input length or requested "
-            "output length.",
-            {"type": "context_length", "limit": limit, "actual": prompt_tokens + asked},
-        )

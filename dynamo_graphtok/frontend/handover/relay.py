@@ -11,6 +11,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from ..apis.openai_errors import with_error_object
 from ..compat.switches import route
 
 LOOPBACK = "127.0.0.1"
@@ -122,6 +123,10 @@ async def relay(
     async with upstream:
         headers = end_to_end(upstream.headers)
         headers.update(extra)
+        if not upstream.ok and upstream.content_type == "application/json":
+            headers.popall("content-length", None)
+            body = with_error_object(upstream.status, await upstream.read())
+            return web.Response(status=upstream.status, body=body, headers=headers)
         response = await open_stream(request, upstream.status, headers)
         is_stream = upstream.content_type == "text/event-stream"
         transport = upstream.connection.transport if upstream.connection and is_stream else None

@@ -7,13 +7,20 @@ from typing import Any
 from dynamo_graphtok.chat.outcomes import Refusal
 
 from ..apis.base import Reply
-from ..compat.failures import KINDS, refusal_for
+from ..compat.failures import KINDS, WorkerFailure
 from ..metrics.requests import RequestRecord
 from ..server.gate import Gate
 from .pacing import MAX_INTERVAL, ChunkSize, Pace
 
 _END_SECONDS = 0.05  # a stream ends just after its finish reason, and closing it sooner is a cancellation
 _MEASURED_TOKENS = 8  # a shorter reply says little about the pace
+_TIMED_OUT = "timed out"
+# The ends of a stream that are not the end of a reply. Each has a status that clients retry.
+_UNFINISHED = {
+    "cancelled": (503, "The worker aborted the reply."),
+    None: (502, "The worker's stream ended before the reply did."),
+    _TIMED_OUT: (504, KINDS[504].message),
+}
 
 
 def _without_nulls(usage: dict[str, Any]) -> dict[str, Any]:
@@ -54,9 +61,10 @@ class ChunkCoalescer:
         """Read to the end of the reply, and set its finish reason.
 
         Raises:
-            Refusal: The worker failed, or sent nothing for `timeout_seconds`, if that is not 0.
+            WorkerFailure: The worker or the router reported an error.
+            Refusal: The reply broke off, or nothing came for `timeout_seconds`, if that is not 0.
         """
-        reader, finish_reason, failure = self._reply.reader, None, None
+        reader, finish_reason = self._reply.reader, None
         try:
             async with asyncio.timeout(timeout_seconds or None) as limit:
                 while (chunk := await self._next(chunks)) is not None:
@@ -76,17 +84,19 @@ class ChunkCoalescer:
                     if timeout_seconds:
                         limit.reschedule(self._loop.time() + timeout_seconds)
         except TimeoutError:
-            failure = None if finish_reason else Refusal(504, KINDS[504].message)
-        except Refusal as refusal:
-            failure = refusal.with_traceback(None)
+            if not finish_reason:
+                finish_reason = _TIMED_OUT
+        except WorkerFailure as failure:
+            finish_reason = {"error": failure.args[0]}
         finally:
             self._feed()
             if self._late_flush:
                 self._late_flush.cancel()
-        if isinstance(finish_reason, dict):
-            failure = refusal_for(RuntimeError(finish_reason["error"]))
-        if failure and not reader.stopped:
-            raise Refusal(failure.status, failure.message)
+        if not reader.stopped:
+            if isinstance(finish_reason, dict):
+                raise WorkerFailure(finish_reason["error"])
+            if finish_reason in _UNFINISHED:
+                raise Refusal(*_UNFINISHED[finish_reason])
         self._measure()
         self._finish(finish_reason)
 
@@ -96,7 +106,7 @@ class ChunkCoalescer:
                 if (chunk := item.data()) is not None:  # and not an annotation
                     return chunk
         except Exception as error:
-            raise refusal_for(error) from None
+            raise WorkerFailure(error.with_traceback(None)) from None
         self.ended = True
         return None
 
@@ -140,6 +150,4 @@ class ChunkCoalescer:
         reader.finish(at_limit=finish_reason not in ("stop", "eos"))
         if reader.stop_reason is not None:
             reply.stop_reason = reader.stop_reason
-        reply.finish_reason = (
-            "stop" if reader.stopped or finish_reason in ("eos", "cancelled") else finish_reason
-        )
+        reply.finish_reason = "stop" if reader.stopped or finish_reason == "eos" else finish_reason

@@ -1,8 +1,7 @@
 """Answers a client from a worker's stream: as server-sent events, or whole."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+import functools
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import web
@@ -11,16 +10,14 @@ from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import Run
 
 from ..apis.base import Reply, ReplyWriter
-from ..compat.failures import refusal_for
-from ..handover.relay import open_stream
+from ..compat.failures import WorkerFailure, refusal_for
+from ..compat.overflow import ContextOverflow, check_budget
 from ..metrics.requests import RequestRecord
 from ..prompt.preprocessor import Preprocessor
 from ..server.gate import Gate
 from .coalescer import ChunkCoalescer
 from .pacing import ChunkSize
-
-_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
-_KEEP_ALIVE = b":\n\n"
+from .stream import EventStream
 
 
 class Delivery:
@@ -39,37 +36,48 @@ class Delivery:
         gate: Gate,
     ) -> None:
         self._router, self._pace, self._switches = model.router, model.pace, model.switches
-        self._routed, self._context = routed, context
+        self._card, self._routed, self._context = model.card, routed, context
         self._chunk_size, self._gate = chunk_size, gate
         self._reply, self._writer, self._record, self._headers = reply, writer, record, headers
-        self._worker_finished = False
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         """Raises `Refusal` for a failure that comes before the response has begun."""
-        try:
-            chunks = await self._route()
-            if self._record.streamed:
-                return await self._stream(request, chunks)
-            await self._read(chunks, None)
-        finally:
-            if not self._worker_finished:
-                self._context.stop_generating()
+        if self._record.streamed:
+            return await self._stream(request)
+        await self._generate(None)
         body = self._writer.whole(self._last_runs())
         self._record.succeeded(self._reply)
         return web.Response(body=body, content_type="application/json", headers=self._headers)
 
+    async def _generate(self, stream: EventStream | None) -> None:
+        """Route the request, and read its reply to the end. Raises `Refusal`."""
+        sizes = self._reply.prompt_tokens, self._routed["stop_conditions"]["max_tokens"]
+        check_budget(*sizes, self._card)
+        flush = functools.partial(self._flush, stream) if stream else None
+        coalescer = ChunkCoalescer(self._reply, self._record, self._pace, self._chunk_size, self._gate, flush)
+        try:
+            chunks = await self._route()
+            if stream:
+                stream.begin_within(self._switches.error_peek_seconds)
+            await coalescer.read(chunks, self._switches.stream_timeout_seconds)
+        except WorkerFailure as failure:
+            raise refusal_for(failure.args[0], *sizes) from None
+        finally:
+            if not coalescer.ended:
+                self._context.stop_generating()
+
     async def _route(self) -> AsyncIterator[Any]:
+        """With disaggregated workers, this returns only after the prefill."""
         try:
             routing = self._router.generate(self._routed, context=self._context)
             self._routed.clear()
             return await routing
         except Exception as error:
-            raise refusal_for(error) from None
+            raise WorkerFailure(error.with_traceback(None)) from None
 
-    async def _read(self, chunks: AsyncIterator[Any], flush: Callable[[], Awaitable[None]] | None) -> None:
-        coalescer = ChunkCoalescer(self._reply, self._record, self._pace, self._chunk_size, self._gate, flush)
-        await coalescer.read(chunks, self._switches.stream_timeout_seconds)
-        self._worker_finished = coalescer.ended
+    async def _flush(self, stream: EventStream) -> None:
+        if runs := self._reply.reader.take():
+            await stream.write(runs)
 
     def _last_runs(self) -> list[Run]:
         reply, runs = self._reply, self._reply.reader.take()
@@ -77,53 +85,22 @@ class Delivery:
             reply.finish_reason = "tool_calls"
         return runs
 
-    async def _stream(self, request: web.BaseRequest, chunks: AsyncIterator[Any]) -> web.StreamResponse:
-        if self._switches.error_peek_seconds:
-            chunks = await _peek(chunks, self._switches.error_peek_seconds)
-        reader, writer = self._reply.reader, self._writer
-        response = await open_stream(request, 200, _STREAM_HEADERS | self._headers, writer.begin())
-
-        async def flush() -> None:
-            if runs := reader.take():
-                with contextlib.suppress(ConnectionError):  # the client has left, which cancels the handler
-                    await response.write(writer.write(runs))
-
-        keep_alive = self._switches.keep_alive_seconds and asyncio.create_task(self._keep_alive(response))
+    async def _stream(self, request: web.BaseRequest) -> web.StreamResponse:
+        writer = self._writer
+        stream = EventStream(request, self._headers, writer, self._switches.keep_alive_seconds)
         try:
-            await self._read(chunks, flush)
+            await self._generate(stream)
         except Refusal as refusal:
-            reader.finish(at_limit=True)
-            await flush()
-            last = writer.fail(refusal)
+            self._reply.reader.finish(at_limit=True)
+            await self._flush(stream)
+            if not (stream.has_begun or (writer.streams_overflow and isinstance(refusal, ContextOverflow))):
+                raise
+            response, last = await stream.begin(), writer.fail(refusal)
             self._record.failed(refusal.status)
         else:
-            last = writer.end(self._last_runs())
+            response, last = await stream.begin(), writer.end(self._last_runs())
             self._record.succeeded(self._reply)
         finally:
-            if keep_alive:
-                keep_alive.cancel()
-        with contextlib.suppress(ConnectionError):
-            await response.write_eof(last)
+            stream.close()
+        await stream.end(last)
         return response
-
-    async def _keep_alive(self, response: web.StreamResponse) -> None:
-        with contextlib.suppress(ConnectionError):
-            while True:
-                await asyncio.sleep(self._switches.keep_alive_seconds)
-                await response.write(_KEEP_ALIVE)
-
-
-async def _peek(chunks: AsyncIterator[Any], seconds: float) -> AsyncIterator[Any]:
-    """Wait a while for the first chunk, so that a worker's refusal can still be the response's status."""
-    first: asyncio.Future[Any] = asyncio.ensure_future(anext(chunks, None))
-    await asyncio.wait([first], timeout=seconds)
-    if first.done() and isinstance(error := first.exception(), Exception):
-        raise refusal_for(error)
-
-    async def again() -> AsyncIterator[Any]:
-        if (item := await first) is not None:
-            yield item
-            async for item in chunks:
-                yield item
-
-    return again()

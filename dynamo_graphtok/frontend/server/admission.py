@@ -6,6 +6,8 @@ from aiohttp import web
 
 from dynamo_graphtok.chat.outcomes import Refusal
 
+from ..compat.failures import OVERLOADED
+
 _REQUEST_BYTES = 16 << 10  # what a request holds, and roughly costs, however short it is
 
 
@@ -41,7 +43,7 @@ class Place:
         self._nbytes = self._depth = 0
 
     async def read(self, request: web.BaseRequest) -> bytes:
-        """Read the body. Raises `Refusal` with 413 if it is too large, and with 429 if the queue is full."""
+        """Read the body. Raises `Refusal` with 413 if it is too large, and with 529 if the queue is full."""
         self._check_size(request.content_length or 0)
         self._take(_REQUEST_BYTES)
         if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
@@ -60,7 +62,8 @@ class Place:
         queue = self._queue
         is_alone = queue.nbytes == self._nbytes
         if queue.depth >= queue.max_depth or (queue.nbytes + size > queue.max_bytes and not is_alone):
-            raise Refusal(429, "Too many requests are waiting to be tokenized. Try again shortly.")
+            # Not 429, which Codex takes for a spent quota and never retries.
+            raise Refusal(OVERLOADED, "Too many requests are waiting to be tokenized. Try again shortly.")
         self._nbytes += size
         queue.nbytes += size
 

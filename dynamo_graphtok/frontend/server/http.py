@@ -198,6 +198,5 @@ class Server:
         error = api.error(refusal)
         if "code" in error:
             error["code"] = status
-        return web.json_response(
-            error, status=status, headers={"retry-after": "1"} if status == 429 else None
-        )
+        headers = {"retry-after": "1"} if refusal.status in (429, OVERLOADED) else None
+        return web.json_response(error, status=status, headers=headers)

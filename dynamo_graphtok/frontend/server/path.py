@@ -12,7 +12,7 @@ from dynamo_graphtok.chat.outcomes import HandOver
 from ..apis.base import UNREADABLE, Api, Reply
 from ..compat import headers as dynamo_headers
 from ..compat.switches import Switches
-from ..compat.worker_request import ask_for_interval, check_budget
+from ..compat.worker_request import ask_for_interval
 from ..handover.for_stock import for_stock
 from ..handover.relay import relay
 from ..handover.stock import StockFrontend, model_of, with_ids, with_last_turn
@@ -119,7 +119,6 @@ class RequestPath:
             return Transfer(error.reason, shortened, headers, settings.model, prompt.ids)
         tokens = prompt.encoded.tokens
         record.begin(tokens)
-        check_budget(tokens, routed["stop_conditions"]["max_tokens"], model.card)
         chunk_size = model.pace.chunk_size(queued_seconds)
         if (interval := chunk_size.tokens or 1) > 1:
             ask_for_interval(routed, interval)

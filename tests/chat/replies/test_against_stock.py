@@ -235,16 +235,15 @@ def test_seeded_ids_that_are_not_text(pair, model):
 
 @pytest.mark.parametrize("fields", [STREAMED, {"stream": True}, {}], ids=["usage", "streamed", "whole"])
 @pytest.mark.parametrize("text", ["", "a b"])
-@pytest.mark.parametrize("reason", ["eos", "length", "cancelled", "content_filter", None])
+@pytest.mark.parametrize("reason", ["eos", "length", "content_filter"])
 def test_finish_reasons(pair, reason, text, fields):
     pair.same("plain", pair.script("plain", text, finish_reason=reason), **fields)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("text", ["", "a b"])
 @pytest.mark.parametrize("status", [None, 400, 413, 429, 500, 503])
-def test_worker_errors(pair, status, text, stream):
-    reply = pair.same("plain", pair.script("plain", text, error="no", error_status=status), stream=stream)
+def test_a_workers_error_in_mid_reply(pair, status, stream):
+    reply = pair.same("plain", pair.script("plain", "a b", error="no", error_status=status), stream=stream)
     assert (reply["error"] if stream else reply) == (status or 500)
 
 

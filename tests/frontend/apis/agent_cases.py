@@ -224,7 +224,7 @@ def comparable(reply):
         return f"{kind}{numbers[kind].setdefault(match[0], len(numbers[kind]))}"
 
     reply = _IDS.sub(numbered, reply)
-    reply = _TIMES.sub("0", reply)
+    reply = _TIMES.sub("0", reply).replace(',"cache_write_tokens":0', "")
     if reply.startswith("{"):
         return json.loads(reply)
     *frames, done, rest = reply.split("\n\n")

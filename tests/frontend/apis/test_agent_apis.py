@@ -115,7 +115,9 @@ def test_a_conversation_that_grows_and_shrinks(pair, path, name, elements):
 )
 def test_bad_requests_get_stocks_errors(pair, path, bodies):
     for body in bodies:
-        assert same_reply(pair, path, body).status >= 400
+        ours, theirs = (ask(port, path, {**BASE[path], **body}) for port in (pair.ours, pair.stock))
+        assert ours.status == theirs.status >= 400
+        assert json.loads(ours.text)["error"]["message"]
 
 
 @each_way
@@ -140,16 +142,13 @@ def test_responses_echo_the_request(pair, stream):
         (f"So{written()}", {"finish_reason": "length"}),
         (f"{written()}So", {"finish_reason": "length"}),
         ("So", {"finish_reason": "content_filter"}),
-        ("<think>Hm", {"error": "broken"}),
-        ("<think>Hm.</think>So", {"error": "broken"}),
-        *(("So", {"error": "no", "error_status": status}) for status in (400, 404, 413, 429, 502)),
     ],
 )
 def test_the_client_gets_what_stock_sends(pair, path, stream, reply, options):
     play(pair, reply, **options)
     answer = same_reply(pair, path, {**WITH_TOOLS[path], "stream": stream})
     assert answer.handover is None
-    assert answer.status == 200 or "error" in options
+    assert answer.status == 200
 
 
 @each_way

@@ -77,8 +77,8 @@ def test_a_full_queue_answers_at_once_and_health_checks_pass(rig):
     held = [begin(rig.port, CHAT, chat("HOLD", stream=bool(n % 2))) for n in range(QUEUE)]
     rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == QUEUE)
     refused = ask(rig.port, CHAT, chat("one more"))
-    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
-    assert json.loads(ask(rig.port, ANTHROPIC, chat("one more")).text)["error"]["type"] == "rate_limit_error"
+    assert (refused.status, refused.headers["retry-after"]) == (529, "1")
+    assert json.loads(ask(rig.port, ANTHROPIC, chat("one more")).text)["error"]["type"] == "overloaded_error"
     assert [ask(rig.port, path).status for path in ("/health", "/live", "/v1/models")] == [200] * 3
     held.pop().close()  # a client that leaves gives up its place
     rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == QUEUE - 1)
@@ -87,7 +87,7 @@ def test_a_full_queue_answers_at_once_and_health_checks_pass(rig):
     for connection in held:
         with contextlib.closing(connection):
             assert connection.getresponse().status == 200
-    assert metric(rig.port, "graphtok_refusals_total", status="429") == 2
+    assert metric(rig.port, "graphtok_refusals_total", status="529") == 2
 
 
 def test_replies_under_way_keep_no_new_request_waiting(rig):
@@ -106,7 +106,7 @@ def test_the_queue_is_bounded_by_the_bytes_that_wait(rig):
     with contextlib.closing(begin(rig.port, CHAT, chat("HOLD " * 350_000))) as held:
         rig.until(lambda: metric(rig.port, "graphtok_queue_depth") == 1)
         assert 1_750_000 < metric(rig.port, "graphtok_queue_bytes") <= QUEUE_BYTES
-        assert [ask(rig.port, CHAT, chat("word " * count)).status for count in (300_000, 10)] == [429, 200]
+        assert [ask(rig.port, CHAT, chat("word " * count)).status for count in (300_000, 10)] == [529, 200]
         rig.gate.unlink()
         assert held.getresponse().status == 200
     assert ask(rig.port, CHAT, chat("word " * 300_000)).status == 200

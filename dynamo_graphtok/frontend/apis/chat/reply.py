@@ -1,4 +1,4 @@
-"""Chat completions as the client gets them: a stream of chunks, one whole reply, or an error."""
+"""Chat completions as the client gets them: a stream of chunks, or one whole reply."""
 
 import time
 import uuid
@@ -9,19 +9,12 @@ import orjson
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
 
-from ...compat.failures import KINDS
 from ...compat.switches import Switches
 from ..base import Reply
+from ..openai_errors import error_object
 from ..settings import Settings
 
 _DONE = b"data: [DONE]\n\n"
-
-
-def error_body(refusal: Refusal) -> dict[str, Any]:
-    """Return the JSON of an error response, as Dynamo gives it on OpenAI's routes."""
-    kind = KINDS[refusal.status]
-    error = {"message": refusal.message or kind.message, "type": kind.phrase, "code": refusal.status}
-    return error | {"details": refusal.details} if refusal.details else error
 
 
 def _event(data: dict[str, Any], name: bytes = b"") -> bytes:
@@ -35,6 +28,8 @@ def _call(call: Call) -> dict[str, Any]:
 
 class ChatWriter:
     """The `ReplyWriter` of chat completions. Reasoning, text and calls never share a chunk."""
+
+    streams_overflow = False
 
     def __init__(self, settings: Settings, reply: Reply, switches: Switches) -> None:
         self._reply, self._switches = reply, switches
@@ -58,9 +53,10 @@ class ChatWriter:
     def write(self, runs: list[Run]) -> bytes:
         return b"".join([self._events(kind, value) for kind, value in runs])
 
+    def keep_alive(self) -> bytes:
+        return _event(self._chunk({}, None))
+
     def end(self, runs: list[Run]) -> bytes:
-        if self._reply.finish_reason is None:  # the worker's stream was cut off
-            return self.write(runs) + _DONE
         kind, value = runs[-1] if runs else (None, None)
         events = self.write(runs[:-1]) + self._events(kind, value, self._reply.finish_reason)
         if self._ends_with_usage:
@@ -68,12 +64,8 @@ class ChatWriter:
         return events + _DONE
 
     def fail(self, refusal: Refusal) -> bytes:
-        error = {
-            "message": refusal.message,
-            "type": KINDS[refusal.status].stream_type,
-            "code": refusal.status,
-        }
-        return _event({"error": error}) + _DONE
+        """The response's own status is 200 by now, so `code` holds the failure's, as on Dynamo."""
+        return _event({"error": error_object(refusal) | {"code": refusal.code or refusal.status}}) + _DONE
 
     def whole(self, runs: list[Run]) -> bytes:
         def joined(wanted: str) -> str:
@@ -91,9 +83,7 @@ class ChatWriter:
             "logprobs": None,
         }
         whole = {**self._header, "object": "chat.completion", "choices": [choice]}
-        if self._reply.finish_reason is not None:
-            whole["usage"] = self._reply.usage()
-        return orjson.dumps(whole | self._extensions())
+        return orjson.dumps(whole | {"usage": self._reply.usage()} | self._extensions())
 
     def _extensions(self) -> dict[str, Any]:
         if self._names_stop and self._reply.stop_reason is not None:
@@ -110,14 +100,6 @@ class ChatWriter:
             self._call_count += len(value)
         elif kind is not None:
             delta[self._switches.reasoning_field if kind == REASONING else "content"] = value
-        if not self._has_begun:
-            self._has_begun, delta["role"] = True, "assistant"
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
-        chunk = {**self._header, "choices": [choice]}
-        if self._always_has_usage:
-            chunk["usage"] = self._reply.usage()
-        if finish_reason:
-            chunk |= self._extensions()
         events = b""
         if self._switches.tool_dispatch:
             for call in delta.get("tool_calls", ()):
@@ -128,4 +110,13 @@ class ChatWriter:
             if self._undispatched_reasoning and (kind != REASONING or finish_reason):
                 reasoning, self._undispatched_reasoning = "".join(self._undispatched_reasoning), []
                 events += _event({"index": 0, "reasoning_content": reasoning}, b"reasoning_dispatch")
-        return events + _event(chunk)
+        return events + _event(self._chunk(delta, finish_reason))
+
+    def _chunk(self, delta: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
+        if not self._has_begun:
+            self._has_begun, delta["role"] = True, "assistant"
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
+        chunk = {**self._header, "choices": [choice]}
+        if self._always_has_usage:
+            chunk["usage"] = self._reply.usage()
+        return chunk | self._extensions() if finish_reason else chunk

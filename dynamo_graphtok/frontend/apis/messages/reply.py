@@ -7,6 +7,7 @@ import orjson
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
 
+from ...compat.overflow import ContextOverflow
 from ..base import Reply, UnknownModel
 from ..conversion import DONE, arguments_object, event, new_id
 
@@ -51,8 +52,23 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
 
 
 def _error(refusal: Refusal) -> dict[str, str]:
-    message = f"Model '{refusal.name}' not found" if isinstance(refusal, UnknownModel) else refusal.message
+    message = refusal.message
+    if isinstance(refusal, UnknownModel):
+        message = f"Model '{refusal.name}' not found"
+    elif isinstance(refusal, ContextOverflow):
+        message = _overflow_message(refusal)
     return {"type": _ERROR_TYPES.get(refusal.status, "api_error"), "message": message}
+
+
+def _overflow_message(overflow: ContextOverflow) -> str:
+    """Claude Code reads these words and numbers, and then compacts or lowers `max_tokens`."""
+    if not overflow.reply_tokens:
+        return f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.limit} maximum"
+    return (
+        "input length and `max_tokens` exceed context limit: "
+        f"{overflow.prompt_tokens} + {overflow.reply_tokens} > {overflow.limit}, "
+        "decrease input length or `max_tokens` and try again"
+    )
 
 
 def _tool_use(call: Call, arguments: Any) -> dict[str, Any]:
@@ -62,13 +78,20 @@ def _tool_use(call: Call, arguments: Any) -> dict[str, Any]:
 class MessagesWriter:
     """The `ReplyWriter` of Messages. One content block is open at a time."""
 
+    streams_overflow = False
+
     def __init__(self, model: str, reply: Reply) -> None:
         self._model, self._reply = model, reply
         self._index = -1
         self._open: str | None = None
 
     def begin(self) -> bytes:
-        return event("message_start", message=self._message([], {"stop_reason": None}))
+        usage = {
+            "input_tokens": self._reply.prompt_tokens,
+            "output_tokens": 0,
+            "cache_creation_input_tokens": 0,
+        }
+        return event("message_start", message=self._message([], {"stop_reason": None}) | {"usage": usage})
 
     def write(self, runs: list[Run]) -> bytes:
         counts = self._usage()
@@ -85,6 +108,9 @@ class MessagesWriter:
                 events += self._start(kind, _EMPTY_BLOCKS[kind], usage)
             events.append(self._delta(_DELTAS[kind], value, usage))
         return b"".join(events)
+
+    def keep_alive(self) -> bytes:
+        return event("ping")
 
     def end(self, runs: list[Run]) -> bytes:
         usage = self._usage()

@@ -3,7 +3,7 @@
 import re
 
 from ..base import Api
-from ..chat import error_body
+from ..openai_errors import error_body
 from .request import ResponsesRequest
 
 _ITEM = re.compile(rb'\{"(?:role"|type": ?"(?:message"|reasoning"|\w+_call|tool_search_output))')

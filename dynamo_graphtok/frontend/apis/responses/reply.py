@@ -12,7 +12,7 @@ import orjson
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
 
-from ...compat.failures import KINDS
+from ...compat.overflow import ContextOverflow
 from ..base import Reply
 from ..conversion import DONE, arguments_object, event, new_id
 from .tools import CUSTOM, FUNCTION, SEARCH, Origin, Origins
@@ -50,6 +50,15 @@ def _free_text(arguments: str) -> str:
     return arguments
 
 
+def _error(refusal: Refusal) -> dict[str, str]:
+    """Return a failed response's error. Codex retries any code but `invalid_prompt` and an overflow's."""
+    if isinstance(refusal, ContextOverflow):
+        message = f"Your input exceeds the context window of this model. {refusal.message}"
+        return {"code": "context_length_exceeded", "message": message}
+    code = "invalid_prompt" if refusal.status < 499 else "server_error"
+    return {"code": "rate_limit_exceeded" if refusal.status == 429 else code, "message": refusal.message}
+
+
 @dataclass(slots=True)
 class _OpenText:
     """A message or reasoning item that is being streamed."""
@@ -66,6 +75,8 @@ class ResponsesWriter:
     Reasoning ends at the first text or call. The one message and the calls stay open until the reply ends.
     `echo` has the fields of the response that repeat the request, but for the tools.
     """
+
+    streams_overflow = True  # as OpenAI does, and only then does Codex compact
 
     def __init__(
         self, echo: dict[str, Any], origins: Origins, reply: Reply, *, shows_reasoning: bool
@@ -100,6 +111,9 @@ class ResponsesWriter:
             self._sequence += 1
         return b"".join(events)
 
+    def keep_alive(self) -> bytes:
+        return b"".join(self._announce(_IN_PROGRESS, self._response(_IN_PROGRESS)))
+
     def end(self, runs: list[Run]) -> bytes:
         events, status = self.write(runs), self._status()
         events += self._close_text(REASONING, status)
@@ -114,11 +128,7 @@ class ResponsesWriter:
         return b"".join([events, *self._announce(status, self._response(status)), DONE])
 
     def fail(self, refusal: Refusal) -> bytes:
-        status = refusal.status
-        error = {"code": "server_error", "message": KINDS[500].message}
-        if status < 500:
-            code = "rate_limit_exceeded" if status == 429 else "invalid_prompt"
-            error = {"code": code, "message": refusal.message if status == 499 else KINDS[status].phrase}
+        error = _error(refusal)
         events = self._close_text(REASONING, _INCOMPLETE) + self._close_text(CONTENT, _INCOMPLETE)
         events += self._close_calls()
         return b"".join([events, *self._announce("failed", self._response("failed", error)), DONE])
@@ -168,7 +178,7 @@ class ResponsesWriter:
         reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
         return {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": cached or 0},
+            "input_tokens_details": {"cached_tokens": cached or 0, "cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": reasoning or 0},
             "total_tokens": usage["total_tokens"],
