@@ -31,12 +31,6 @@ def gpu_use() -> GpuUse | None:
     return GpuUse(total, used, busy / 100)
 
 
-def gpu_free_mib(ordinal: int = 0) -> int | None:
-    """Return a GPU's free memory, or None if there is no such GPU or nvidia-smi withholds the figure."""
-    free = _query_gpu(ordinal, "memory.free")
-    return int(free) if free.isdecimal() else None
-
-
 def _query_gpu(ordinal: int, fields: str) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     device = str(ordinal) if visible is None else dict(enumerate(visible.split(","))).get(ordinal)

@@ -8,9 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from dynamo_graphtok.errors import DeviceError, InputError, TokenizerFileError
+from dynamo_graphtok.errors import InputError, TokenizerFileError
+from dynamo_graphtok.frontend.process.gpu import gpu_problem
 from dynamo_graphtok.inputs.requests import ChatBody, read_requests
-from dynamo_graphtok.tokenizer import Tokenizer
 
 from .cluster import Cluster, Frontend
 from .comparison import CHAT, Answer, ask
@@ -67,11 +67,9 @@ def _has_chat_template(folder: Path) -> bool:
     return bool(settings.get("chat_template")) or (folder / "chat_template.jinja").exists()
 
 
-def _device_note(folder: Path) -> str:
-    try:
-        Tokenizer.from_pretrained(folder, device="cuda", cache_bytes=0).close()
-    except DeviceError as error:
-        return f"No GPU is in use, so the CPU engine gives the ids.\n  ({error})"
+def _device_note() -> str:
+    if problem := gpu_problem("auto"):
+        return f"No GPU is in use, so the CPU engine gives the ids.\n  ({problem})"
     return "The GPU is in use."
 
 
@@ -89,8 +87,8 @@ def run(tokenizer: str, requests_path: Path | None) -> int:
         for _ in range(2):
             cluster.mocker(model, flags=["--speedup-ratio", "0", "--num-gpu-blocks-override", "65536"])
         cluster.wait_ready()  # the workers first, so that the router knows both from its first request
+        print(_device_note(), flush=True)
         frontend = cluster.frontend(flags=["--router-mode", "kv"])
-        print(_device_note(folder), flush=True)
         requests = requests or source_conversation(folder / "tokenizer.json")
         cluster.wait_ready()
         return _replay(frontend, requests)

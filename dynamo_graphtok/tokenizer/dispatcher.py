@@ -46,9 +46,11 @@ class NoGpu(NamedTuple):
 def _start_gpu(options: Options) -> type[GpuEngine]:
     """Create the GPU's context, if `options` allow it. This is the first thing that imports CUDA."""
     try:
-        from .gpu import driver, engine
+        from .gpu import driver, engine, occupancy
     except ImportError as error:
         raise DeviceError(f"the GPU engine cannot be imported: {error}") from error
+    if not options.needs_gpu:
+        occupancy.require_no_engine(options.ordinal)
     driver.context(options.ordinal)
     return engine.GpuEngine
 

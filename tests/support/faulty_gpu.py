@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from dynamo_graphtok.errors import DeviceError
-from dynamo_graphtok.frontend.process import launch
+from dynamo_graphtok.frontend.process import gpu, launch
 from dynamo_graphtok.frontend.process.main import main
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests.support.tokenizers import ScriptedGpu
@@ -30,9 +30,10 @@ class FaultyGpu(ScriptedGpu):
 def with_faulty_gpu(self, model, options, original=Tokenizer.__init__, **more):
     while GATE.exists():
         time.sleep(0.02)
-    original(self, model, options, open_gpu=lambda *_: FaultyGpu(model), **more)
+    original(self, model, options, **more | {"open_gpu": lambda *_: FaultyGpu(model)})
 
 
 Tokenizer.__init__ = with_faulty_gpu
+gpu.gpu_name = lambda: None  # so that no GPU process starts, even on a host that has a GPU
 launch.REPLICA_MODULE = __spec__.name
 main()

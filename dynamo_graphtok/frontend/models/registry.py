@@ -19,7 +19,7 @@ from multidict import CIMultiDictProxy
 from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.rendering import ChatTemplate
 from dynamo_graphtok.chat.replies import ReplyFormat
-from dynamo_graphtok.errors import DeviceError, TokenizerFileError, Uncovered
+from dynamo_graphtok.errors import TokenizerFileError, Uncovered
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.memory import release_memory, trim_heap
 from dynamo_graphtok.tokenizer.stats import Stats
@@ -67,7 +67,7 @@ class WorkerSet:
 
 
 class ModelRegistry:
-    """Loads each model as Dynamo finds it. `on_fatal` is called if one cannot be served as was asked."""
+    """Loads each model as Dynamo finds it. `on_fatal` is called if a model's card cannot be read."""
 
     def __init__(
         self,
@@ -181,13 +181,10 @@ class ModelRegistry:
             except (HandOver, Uncovered, TokenizerFileError) as error:
                 logger.warning("Stock Dynamo will serve every request for %s: %s", names[0], error)
                 workers = WorkerSet(error.reason if isinstance(error, HandOver) else "tokenizer")
-            except Exception as error:
-                if isinstance(error, DeviceError):
-                    logger.error("Cannot use --graphtok-device %s: %s", self._options.device, error)
-                else:
-                    logger.exception(
-                        "Cannot read the card of %s: this Dynamo or its worker may be too new", names[0]
-                    )
+            except Exception:
+                logger.exception(
+                    "Cannot read the card of %s: this Dynamo or its worker may be too new", names[0]
+                )
                 self._on_fatal()
                 raise
             finally:

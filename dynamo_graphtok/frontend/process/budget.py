@@ -3,8 +3,6 @@
 import dataclasses
 from dataclasses import dataclass
 
-from dynamo_graphtok.machine import gpu_free_mib, gpu_name
-
 from ..options import FrontendOptions
 from .limits import Limits
 
@@ -12,8 +10,8 @@ _MIB = 1 << 20
 # What processes take with one model of Qwen3's size, before their caches fill.
 _SHARED_BYTES = 700 * _MIB  # the supervisor, the stock frontend and the verifier
 _REPLICA_BYTES = 550 * _MIB  # with its encoding threads and room to load a model
-_CUDA_HOST_BYTES = 400 * _MIB
-_CUDA_CONTEXT_BYTES = 530 * _MIB  # on the GPU
+_GPU_PROCESS_BYTES = 500 * _MIB
+_ARENA_BYTES = 25 * _MIB  # which each replica shares with that process
 _LEAST_SPARE_BYTES = 256 * _MIB  # for a further replica's caches, or else it is not worth starting
 # The stock frontend's cache and the stored responses each get this part of the spare memory, within bounds.
 _POD_CACHE_SHARE, _LEAST_POD_CACHE_BYTES, _MOST_POD_CACHE_BYTES = 1 / 16, 16 * _MIB, 1024 * _MIB
@@ -36,18 +34,15 @@ class ReplicaPlan:
     stock_cache_bytes: int  # for the tokenizer of the stock frontend, which all replicas share
 
 
-def plan_replicas(options: FrontendOptions, limits: Limits, *, file_discovery: bool) -> list[ReplicaPlan]:
+def plan_replicas(
+    options: FrontendOptions, limits: Limits, *, file_discovery: bool, has_gpu: bool
+) -> list[ReplicaPlan]:
     """Plan each replica. What the user has set is kept, and the rest is fitted around it."""
-    contexts = _gpu_contexts(options)
-    has_gpu = contexts is not None or options.device.startswith("cuda")
-    has_gpu = has_gpu or (options.device == "auto" and gpu_name() is not None)  # MIG hides its free memory
-    idle = _REPLICA_BYTES + _CUDA_HOST_BYTES * has_gpu
+    idle = _REPLICA_BYTES + _ARENA_BYTES * has_gpu
     store = 0 if options.store_url else options.store_bytes
-    memory = limits.memory - _SHARED_BYTES - (store or 0)
+    memory = limits.memory - _SHARED_BYTES - _GPU_PROCESS_BYTES * has_gpu - (store or 0)
     given = sum(getattr(options, name) or 0 for name in _SIZES)
     bounds = [options.max_replicas, limits.usable_cores, memory // (idle + max(given, _LEAST_SPARE_BYTES))]
-    if contexts is not None and options.device != "auto":
-        bounds.append(contexts)
     if file_discovery and limits.inotify_instances < _INOTIFY_INSTANCES * (options.max_replicas + 1):
         bounds.append(int(limits.inotify_instances) // _INOTIFY_INSTANCES - 1)
     count = options.replicas or max(1, min(bounds))
@@ -65,24 +60,16 @@ def plan_replicas(options: FrontendOptions, limits: Limits, *, file_discovery: b
     threads = max(1, limits.usable_cores // count)
     plans = []
     for index in range(count):
-        is_left_out = options.device == "auto" and contexts is not None and index >= max(contexts, 1)
         own = dataclasses.replace(
             options,
             replicas=1,
-            device="cpu" if is_left_out else options.device,
             verify_share=options.verify_share / count,
             store_bytes=store,
-            **_sizes(options, spare, on_gpu=has_gpu and not is_left_out),  # type: ignore[arg-type]
+            **_sizes(options, spare, on_gpu=has_gpu),  # type: ignore[arg-type]
         )
         cores = limits.cores[index * share : (index + 1) * share] if pinned else limits.cores
         plans.append(ReplicaPlan(own, cores, threads, stock_cache))
     return plans
-
-
-def _gpu_contexts(options: FrontendOptions) -> int | None:
-    """Return how many replicas the GPU has room for, or None if there is none or it does not say."""
-    free = None if options.device == "cpu" else gpu_free_mib(int(options.device.partition(":")[2] or 0))
-    return None if free is None else free * _MIB // (_CUDA_CONTEXT_BYTES + options.gpu_memory_bytes)
 
 
 def _sizes(options: FrontendOptions, spare: int, *, on_gpu: bool) -> dict[str, int]:

@@ -23,7 +23,6 @@ _PUBLIC = {
 _FIXED_PORTS = ("DYN_TCP_RPC_PORT", "DYN_TCP_RESPONSE_STREAM_PORT", "DYN_ENABLE_RL")  # one process's only
 _PLANNED = (
     "replicas",
-    "device",
     "verify_share",
     "queue_bytes",
     "history_bytes",
@@ -43,6 +42,7 @@ class Role:
     lane: tuple[int, int] | None  # the descriptors through which its connections then come
     verifier: int  # the descriptor of the channel to the replicas' verifier
     store: int  # the descriptor of the memory for stored responses
+    gpu: int | str  # the descriptor of the channel to the GPU process, or why there is none
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -83,9 +83,9 @@ class Commands:
         env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **_thread_variables(plan)}
         env |= _without(*(_FIXED_PORTS if role.index else ())) | {_ROLE: json.dumps(asdict(role))}
         name = f"Replica {role.index} on port {port}"
-        return Child(
-            name, command, env | identity, plan.cores, [*(role.lane or ()), role.verifier, role.store]
-        )
+        descriptors = [*(role.lane or ()), role.verifier, role.store]
+        descriptors += [role.gpu] if isinstance(role.gpu, int) else []
+        return Child(name, command, env | identity, plan.cores, descriptors)
 
 
 def start_verifier(channel: int) -> Child:

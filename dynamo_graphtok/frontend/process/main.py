@@ -53,6 +53,8 @@ def main() -> None:
     import uvloop
 
     from .budget import plan_replicas
+    from .children import CANNOT_START
+    from .gpu import gpu_problem
     from .launch import Commands, Role
     from .limits import read_limits
 
@@ -76,7 +78,11 @@ def main() -> None:
         from .replica import Replica
 
         sys.exit(uvloop.run(Replica(commands, options).run(role)))
-    plans = plan_replicas(options, read_limits(), file_discovery=config.discovery_backend == "file")
+    if (no_gpu := gpu_problem(options.device)) and options.device.startswith("cuda"):
+        logger.error("Cannot use --graphtok-device %s: %s", options.device, no_gpu)
+        sys.exit(CANNOT_START)
+    file_discovery = config.discovery_backend == "file"
+    plans = plan_replicas(options, read_limits(), file_discovery=file_discovery, has_gpu=not no_gpu)
     sizes = plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.queue_bytes
     logger.info(
         "Replicas: %d, each with up to %d MiB of history, %d MiB of ids and %d MiB of queue. "
@@ -86,4 +92,6 @@ def main() -> None:
     )
     from .supervisor import Supervisor  # it has no need of a replica's modules, which take memory
 
-    sys.exit(uvloop.run(Supervisor(commands, plans, shares_port=options.replicas is None).run()))
+    sys.exit(
+        uvloop.run(Supervisor(commands, plans, shares_port=options.replicas is None, no_gpu=no_gpu).run())
+    )

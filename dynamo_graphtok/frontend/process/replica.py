@@ -18,7 +18,6 @@ from typing import Any
 from dynamo.frontend import main as dynamo_main
 
 from dynamo_graphtok.tokenizer import Tokenizer
-from dynamo_graphtok.tokenizer.dispatcher import wake_gpu
 from dynamo_graphtok.tokenizer.model import TokenizerModel
 from dynamo_graphtok.tokenizer.options import Options
 from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
@@ -31,6 +30,7 @@ from ..options import FrontendOptions
 from ..server.http import Server
 from .children import CANNOT_START, is_restarted
 from .direct_discovery import bypass_proxy
+from .gpu import GpuAccess
 from .launch import Commands, Role, hide_public_variables
 from .shared_port import Intake, listening_socket
 from .verifier import shared_verifier
@@ -62,7 +62,10 @@ class Replica:
         _tune_memory()
         _tune_scheduling()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_ENCODING_THREADS))
-        load_tokenizer = functools.partial(_load_tokenizer, self._options, shared_verifier(role.verifier))
+        gpu = GpuAccess(role.gpu, reports_memory=not role.index)
+        load_tokenizer = functools.partial(
+            _load_tokenizer, self._options, gpu, shared_verifier(role.verifier)
+        )
         async with contextlib.AsyncExitStack() as stack:
 
             def client(port: int) -> Upstream:
@@ -142,17 +145,14 @@ class Replica:
             logger.info("Serving on %s port %d", config.http_host, config.http_port)
 
 
-def _load_tokenizer(given: FrontendOptions, verifier: StartChild, card: Card) -> Tokenizer:
+def _load_tokenizer(given: FrontendOptions, gpu: GpuAccess, verifier: StartChild, card: Card) -> Tokenizer:
     options = Options(
         given.device,
         given.gpu_min_bytes,
-        given.gpu_memory_bytes,
         cache_bytes=0,  # the history keeps the ids
         verify_share=given.verify_share,
     )
-    if options.device != "cpu":
-        wake_gpu(options)
-    return Tokenizer(TokenizerModel.load(card.tokenizer_folder), options, start_verifier=verifier)
+    return gpu.tokenizer(TokenizerModel.load(card.tokenizer_folder), options, verifier)
 
 
 def _tls(config: Any) -> ssl.SSLContext | None:

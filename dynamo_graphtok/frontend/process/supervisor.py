@@ -1,4 +1,4 @@
-"""Run the replicas, their stock frontend and their verifier, and the port that the replicas share."""
+"""Run the replicas, the processes that serve them all, and the port that the replicas share."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from ..models.peers import catch_up
 from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
+from .gpu import GpuChild
 from .launch import Commands, Role, start_verifier
 from .overview import Overview
 from .pod_record import PodRecord, shared_record
@@ -27,7 +28,11 @@ logger = logging.getLogger(__name__)
 class Supervisor:
     """Runs a replica for each plan: all on the public port if `shares_port`, else on consecutive ones."""
 
-    def __init__(self, commands: Commands, plans: Sequence[ReplicaPlan], *, shares_port: bool) -> None:
+    def __init__(
+        self, commands: Commands, plans: Sequence[ReplicaPlan], *, shares_port: bool, no_gpu: str
+    ) -> None:
+        """`no_gpu` says why there is to be no GPU process, or is empty."""
+        self._no_gpu = no_gpu
         self._commands, self._plans, self._shares_port = commands, plans, shares_port
         self._switches = Switches.read(commands.config)
         self._record: PodRecord | None = None
@@ -77,13 +82,24 @@ class Supervisor:
         verifier = near.fileno()
         if self._plans[0].options.verify_share:
             helpers.append(start_verifier(far.fileno()))
+        gpu: int | str = self._no_gpu
+        if not gpu:
+            helpers.append(gpu_process := GpuChild(self._plans[0].options))
+            gpu = gpu_process.channel.fileno()
         await stack.enter_async_context(supervised(helpers, self._fail))
 
         store = ring_memory(self._plans[0].options.store_bytes or 0)
         children, ports = [], [each.port for each in replicas]
         for index, (plan, lane) in enumerate(zip(self._plans, port.lanes, strict=True)):
             role = Role(
-                stock.port, index, ports, own_port, lane.descriptors if own_port else None, verifier, store
+                stock.port,
+                index,
+                ports,
+                own_port,
+                lane.descriptors if own_port else None,
+                verifier,
+                store,
+                gpu,
             )
             # The first keeps the pod's own identity, under which it may serve the indexer.
             child = self._in_pod(

@@ -25,11 +25,9 @@ def limits_of(folder, layout, files):
     return read_limits(folder)
 
 
-def plan(cores=16, quota=math.inf, memory=256 * GIB, inotify=128, file_discovery=False, **options):
+def plan(cores=16, quota=math.inf, memory=256 * GIB, inotify=128, file_discovery=False, gpu=False, **options):
     limits = Limits([*range(cores)], quota, memory, inotify)
-    return plan_replicas(
-        FrontendOptions(**{"device": "cpu", **options}), limits, file_discovery=file_discovery
-    )
+    return plan_replicas(FrontendOptions(**options), limits, file_discovery=file_discovery, has_gpu=gpu)
 
 
 def test_the_tightest_limits_of_a_v2_cgroup_and_its_ancestors_bind(tmp_path):
@@ -71,9 +69,9 @@ def test_the_number_of_replicas(given, replicas):
 
 
 @pytest.mark.parametrize("memory", [2 * GIB, 4 * GIB, 16 * GIB, 64 * GIB])
-@pytest.mark.parametrize("device", ["cpu", "cuda:99"])
-def test_full_caches_fit_the_memory(memory, device):
-    plans = plan(memory=memory, device=device)
+@pytest.mark.parametrize("gpu", [False, True])
+def test_full_caches_fit_the_memory(memory, gpu):
+    plans = plan(memory=memory, gpu=gpu)
     sizes = [
         each.options.queue_bytes + each.options.history_bytes + each.options.cache_bytes for each in plans
     ]
@@ -92,9 +90,8 @@ def test_replicas_are_pinned_only_to_cores_that_are_theirs():
     assert [each.cores for each in plan(cores=2, quota=1.5)] == [[0, 1]] * 2
 
 
-def test_only_as_many_replicas_use_the_gpu_as_it_has_room_for(nvidia_smi):
-    nvidia_smi(2500)
-    assert [each.options.device for each in plan(cores=3, device="auto")] == ["auto", "auto", "cpu"]
-    assert [each.options.device for each in plan(cores=3, device="cuda")] == ["cuda"] * 2
-    nvidia_smi("[Insufficient Permissions]")
-    assert len(plan(cores=3, device="cuda")) == 3
+def test_memory_goes_to_the_history_with_a_gpu_and_to_ids_without():
+    with_gpu, without = (plan(memory=12 * GIB, gpu=gpu) for gpu in (True, False))
+    assert len(with_gpu) == len(without) == 8
+    assert with_gpu[0].options.history_bytes > with_gpu[0].options.cache_bytes
+    assert without[0].options.history_bytes < without[0].options.cache_bytes
