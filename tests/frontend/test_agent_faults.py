@@ -11,7 +11,26 @@ from tests.support.client import fold_chunks
 from tests.support.families import CASES, expected, folder
 from tests.support.pair import CHAT, QUIET, ask
 
-FAULTS = [json.loads(line) for line in (CASES / "agent_faults.jsonl").read_text().splitlines()]
+FILES = (CASES / name for name in ("agent_faults.jsonl", "session_faults.jsonl"))
+FAULTS = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
+PENDING = {
+    "results-out-of-order",
+    "prefill",
+    "kimi-foreign-ids",
+    "deepseek-think-left-open",
+    "continued-answer-as-reasoning",
+    "mistral-answer-without-think",
+    "mistral-think-by-default",
+    "gemma-thought-with-thinking-off",
+    "open-think-with-thinking-off",
+    "harmony-bare-recipient",
+    "harmony-broken-header",
+    "near-miss-call",
+    "handover-changes-call",
+    "handover-refuses-history",
+    "openai-field-refused",
+    "completions-echo",
+}
 MODELS = list({json.dumps(fault["model"]): fault["model"] for fault in FAULTS}.values())
 
 
@@ -26,7 +45,9 @@ def served(number, model, root):
     if tokens := model.get("config_tokens"):
         edit(files / "tokenizer_config.json", added_tokens_decoder={token["id"]: token for token in tokens})
     parsers = {"tool_call_parser": model.get("calls"), "reasoning_parser": model.get("reasoning")}
-    return Model(str(number), files, chat_template=model.get("template"), **parsers)
+    return Model(
+        str(number), files, chat_template=model.get("template"), config=model.get("config", {}), **parsers
+    )
 
 
 @pytest.fixture(scope="module")
@@ -43,22 +64,27 @@ def rig(tmp_path_factory):
 @pytest.mark.parametrize("fault", FAULTS, ids=[fault["kind"] for fault in FAULTS])
 def test_the_right_value(rig, fault):
     (worker, port), model, expect, path = rig, fault["model"], fault["expect"], fault.get("path", CHAT)
+    if fault["kind"] in PENDING:
+        pytest.xfail("not fixed yet")
     worker.forget()
     worker.play(Script(expected(model["family"], fault.get("reply", "Done.")), tokens_per_chunk=1))
     answer = ask(port, path, {"model": str(MODELS.index(model)), **fault["body"], "stream": True})
-    assert (answer.status, answer.handover) == (200, None)
+    assert (answer.status, answer.handover) == (200, None), answer.text
     reference = tokenizers.Tokenizer.from_file(str(folder(model["family"]) / "tokenizer.json"))
     reference.add_tokens([token["content"] for token in model.get("config_tokens", ())])
     (request,) = worker.requests()
     if "prompt" in expect:
         assert request["token_ids"] == reference.encode(expect["prompt"], add_special_tokens=False).ids
-    for part in expect.get("prompt_has", ()):
-        assert part in reference.decode(request["token_ids"], skip_special_tokens=False)
+    prompt = reference.decode(request["token_ids"], skip_special_tokens=False)
+    assert all(part in prompt for part in expect.get("prompt_has", ())), prompt
+    assert not any(part in prompt for part in expect.get("prompt_lacks", ())), prompt
+    chunks = [json.loads(line[6:]) for line in answer.text.split("\n") if line.startswith("data: {")]
+    reply = {}
     if path == CHAT:
-        reply = fold_chunks(
-            json.loads(line[6:]) for line in answer.text.split("\n") if line.startswith("data: {")
-        )
+        reply = fold_chunks(chunks)
         reply["calls"] = [[name, json.loads(arguments)] for name, arguments in reply["calls"]]
         (reply["finish"],) = reply["finish"]
-        wanted = expect.keys() & reply.keys()
-        assert {name: reply[name] for name in wanted} == {name: expect[name] for name in wanted}
+    elif path == "/v1/completions":
+        reply["content"] = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+    wanted = expect.keys() - {"status", "prompt", "prompt_has", "prompt_lacks"}
+    assert {name: reply[name] for name in wanted} == {name: expect[name] for name in wanted}
