@@ -22,14 +22,14 @@ def _as_written(given: str) -> str:
     return bytes.fromhex(found[1]).decode(errors="replace") if (found := _CARRIED(given)) else given
 
 
-def kimi_id(given: str, name: str, index: int) -> str:
-    """Return a call's id for Kimi. `index` counts the calls before it in the conversation."""
+def kimi_id(given: str, name: str | None, index: int) -> str:
+    """Return a call's id for Kimi. `index` counts the earlier calls, and `name` is None if unknown."""
     head, _, number = (written := _as_written(given)).rpartition(":")
     is_kimis = head.removeprefix("functions.") == name and number.isdigit()
-    return written if is_kimis else f"functions.{name}:{index}"
+    return written if is_kimis or name is None else f"functions.{name}:{index}"
 
 
-def mistral_id(given: str, name: str, index: int) -> str:
+def mistral_id(given: str, name: str | None, index: int) -> str:
     """Return a call's id for Mistral's models. It depends only on `given`."""
     if _NINE_CHARACTERS(written := _as_written(given)):
         return written

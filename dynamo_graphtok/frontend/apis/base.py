@@ -112,6 +112,10 @@ class ApiRequest(Protocol):
         """The JSON of tools that elements define. `groups` appends each before it yields that group."""
 
     @property
+    def left_out_files(self) -> list[str]:
+        """The media types of the files that no worker can read, which `groups` appends likewise."""
+
+    @property
     def elements(self) -> list[Raw]:
         """The list's elements. Those that an earlier turn had may have been cut from the body."""
 

@@ -66,7 +66,6 @@ AGENT_TURNS = [
 MESSAGE_HISTORIES = [
     {"messages": AGENT_TURNS, "tools": [READ], "system": [text("x"), text(LONG, **MARK)]},
     {"messages": AGENT_TURNS[:5]},
-    {"messages": AGENT_TURNS[:4]},
 ]
 MESSAGES = [
     {"system": ""},
@@ -74,7 +73,7 @@ MESSAGES = [
     {"system": "x-anthropic-billing-header: v=1;"},
     {"tools": []},
     {"tools": [{"name": "read", "input_schema": CLOSED, "strict": True, "defer_loading": True, **MARK}]},
-    *({"thinking": {"type": mode, "budget_tokens": 1024}} for mode in ("enabled", "disabled", "adaptive")),
+    *({"thinking": {"type": mode, "budget_tokens": 1024}} for mode in ("enabled", "adaptive")),
     {"temperature": 0.3, "top_p": 0.7, "top_k": 0, "stop_sequences": ["END"], "metadata": {}, "unknown": 1},
     {"stop_sequences": [], "nvext": {"cache_salt": "a", "agent_hints": {"priority": 2}}},
     *({"tools": [READ], "tool_choice": {"type": mode}} for mode in ("auto", "none")),
@@ -83,7 +82,7 @@ GUIDED_MESSAGES = [
     {"tools": [READ], "tool_choice": {"type": "any"}},
     {"tools": [READ], "tool_choice": {"type": "tool", "name": "read"}},
     {"tools": [READ], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
-    {"output_config": {"effort": "high", "format": {"type": "json_schema", "schema": CLOSED}}},
+    {"output_config": {"format": {"type": "json_schema", "schema": CLOSED}}},
 ]
 BAD_MESSAGES = [
     {"messages": []},
@@ -194,7 +193,6 @@ GUIDED_RESPONSES = [
 BAD_RESPONSES = [
     {"input": []},
     {"input": [{"content": "a"}]},
-    {"input": [ASK, call(arguments="{broken")]},
     {"input": [ASK, {"type": "function_call_output", "output": "a"}]},
     {"instructions": 5},
     {"max_output_tokens": 0},

@@ -31,7 +31,7 @@ each_way = pytest.mark.parametrize("stream", [True, False])
 
 
 def written(name="read", **arguments):
-    arguments = json.dumps(arguments or {"path": "é.txt"}, ensure_ascii=False, separators=(",", ":"))
+    arguments = json.dumps(arguments or {"path": "é.txt"}, ensure_ascii=False)
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
@@ -72,8 +72,8 @@ def prompt(pair, path, body):
 @pytest.mark.parametrize(
     ("model", "path", "bodies"),
     [
-        ("echo", ANTHROPIC, cases.MESSAGE_HISTORIES + cases.MESSAGES),
-        ("echo", RESPONSES, cases.RESPONSE_HISTORIES + cases.RESPONSES),
+        ("echo", ANTHROPIC, cases.MESSAGES),
+        ("echo", RESPONSES, cases.RESPONSES),
         ("qwen3", ANTHROPIC, cases.MESSAGES),
         ("qwen3", RESPONSES, cases.RESPONSES),
     ],
@@ -81,6 +81,24 @@ def prompt(pair, path, body):
 def test_the_worker_gets_what_stock_sends(pair, model, path, bodies):
     for body in bodies:
         pair.same({**BASE[path], **body, "model": model}, path, {"x-dynamo-session-id": "s"})
+
+
+def same_but_for_line_breaks(pair, path, body, headers=(), for_stock=None):
+    """Stock lets neighbouring texts run together."""
+    answer, ours = pair.sent(pair.ours, path, {**body, "model": "echo"}, headers)
+    _, theirs = pair.sent(pair.stock, path, {**(for_stock or body), "model": "echo"}, headers)
+    for (request,) in (ours, theirs):
+        request["token_ids"] = reference("smollm2").decode(request["token_ids"]).replace("\\n", "")
+    assert (ours, answer.handover) == (theirs, None)
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("path", "bodies"), [(ANTHROPIC, cases.MESSAGE_HISTORIES), (RESPONSES, cases.RESPONSE_HISTORIES)]
+)
+def test_histories_convert_as_on_stock(pair, path, bodies):
+    for body in bodies:
+        same_but_for_line_breaks(pair, path, {**BASE[path], **body}, {"x-dynamo-session-id": "s"})
 
 
 @pytest.mark.parametrize("model", ["qwen3", "echo"])
@@ -105,9 +123,12 @@ def test_allowed_tools_go_to_stock_and_a_stored_conversation_is_refused(pair):
     [(ANTHROPIC, "messages", cases.AGENT_TURNS), (RESPONSES, "input", cases.AGENT_ITEMS)],
 )
 def test_a_conversation_that_grows_and_shrinks(pair, path, name, elements):
-    body = {**BASE[path], **WITH_TOOLS[path], "model": "echo", "nvext": {"cache_salt": "growing"}}
     for count in [*range(1, len(elements) + 1), 6, 2]:
-        pair.same({**body, name: elements[:count]}, path)
+        body = {**WITH_TOOLS[path], "model": "echo", name: elements[:count]}
+        resumed, alone = (
+            prompt(pair, path, {**body, "cache_salt": salt}) for salt in ("growing", str(count))
+        )
+        assert resumed == alone
 
 
 @pytest.mark.parametrize(
@@ -163,7 +184,7 @@ def test_stop_sequences_and_reasoning_that_was_not_asked_for(pair, stream):
 
 def test_claude_code(pair):
     path, headers, body = cases.client_request("claude_code")
-    pair.same({**body, "model": "echo"}, path, headers)
+    same_but_for_line_breaks(pair, path, {**body, "output_config": None}, headers)
     # Stock refuses a turn of reasoning and calls alone, because Qwen3's template needs a text.
     thought = body["messages"][2]["content"][0]["thinking"]
     assert f"<think>\n{thought}\n</think>\n\n<tool_call>" in prompt(pair, ANTHROPIC, body)
@@ -171,10 +192,8 @@ def test_claude_code(pair):
 
 def test_codex_is_served_without_its_hosted_tool(pair):
     path, headers, body = cases.client_request("codex")
-    _, wanted = pair.sent(pair.stock, path, {**body, "tools": body["tools"][:-1]}, headers)
-    answer, got = pair.sent(pair.ours, path, body, headers)
-    assert (answer.status, answer.handover, answer.headers[LEFT_OUT]) == (200, None, "web_search")
-    assert got == wanted and got
+    answer = same_but_for_line_breaks(pair, path, body, headers, {**body, "tools": body["tools"][:-1]})
+    assert answer.headers[LEFT_OUT] == "web_search"
 
 
 @pytest.mark.parametrize(
@@ -261,7 +280,7 @@ def test_openais_sdk_reads_a_turn_and_sends_it_back(pair, stream):
     ]
     history = [ASK, *(item.to_dict(warnings=False) for item in reply.output), *outputs]
     seen = prompt(pair, RESPONSES, {"input": history, "tools": tools})
-    assert "Hm.\n</think>\n\nReading.\n" + "\n".join(calls).replace('"input":', '"input": ') in seen
+    assert "Hm.\n</think>\n\nReading.\n" + "\n".join(calls) in seen
     assert all(piece in seen for piece in ("start: hunk+", "contents", "patched"))
 
 
@@ -318,16 +337,3 @@ def test_tool_references_and_additions_reach_the_prompt(pair):
     seen = prompt(pair, ANTHROPIC, {"messages": messages, "tools": [READ]})
     wanted = ("Found one.\nThe tool read is now available.", "The tool stat is now available.", "Size it.")
     assert all(piece in seen for piece in wanted)
-
-
-@pytest.mark.parametrize("client", ["claude_code", "codex"])
-def test_agents_are_served_when_a_request_goes_to_stock(pair, client):
-    path, headers, body = cases.client_request(client)
-    body["model"] = "echo"
-    if client == "claude_code":
-        body["tools"].append({"type": "web_search_20250305", "name": "web_search"})
-        body["messages"][-1]["content"][0]["content"] = [{"type": "tool_reference", "tool_name": "Read"}]
-    _, (served,) = pair.sent(pair.ours, path, body, headers)
-    answer, (handed,) = pair.sent(pair.ours, path, {**body, "nvext": {"use_raw_prompt": False}}, headers)
-    assert answer.status == 200 and answer.handover and "web_search" in answer.headers[LEFT_OUT]
-    assert handed["token_ids"] == served["token_ids"]

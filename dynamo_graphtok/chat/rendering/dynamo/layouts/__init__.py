@@ -25,6 +25,11 @@ _MINIMAX_CLOSING = (
     " else thinking_mode != 'chat') -%}{{ '</think>\\n' }}{%- endif -%}"
 )
 
+# gpt-oss's template rejects a past reply that holds a channel's header, though its model may write one there.
+_HARMONY_CHECK = re.compile(
+    r'"<\|channel\|>analysis<\|message\|>" in (message\.\w+) or "<\|channel\|>final<\|message\|>" in \1'
+)
+
 # An early template of Gemma 4 reads `reasoning`. Dynamo has it write a segment of that before each call.
 _GEMMA_REASONING = (
     "{%- if message.get('reasoning') and loop.index0 > ns_turn.last_user_idx"
@@ -65,7 +70,8 @@ def _read(name: str) -> str:
 
 
 def patched(source: str) -> str:
-    """Return a template as Dynamo changes it. Most stay as they are."""
+    """Return a template as the frontend uses it. Most stay as they are."""
+    source = _HARMONY_CHECK.sub("false", source)
     if "<minimax:tool_call>" in source:
         return _MINIMAX_ENDING.sub(lambda found: found[0] + _MINIMAX_CLOSING, source)
     anchors = (_GEMMA_REASONING, _GEMMA_CALL, _GEMMA_CALLS_END, "<|tool_call>call:")
