@@ -45,9 +45,8 @@ def run_gpu_process():
     emulator.EmulatedStream.run, emulator.EmulatedStream.check = run, check
     driver.find, driver.CudaDevice = find, lambda _ordinal: emulator.EmulatedDevice()
     occupancy.used_bytes = lambda _ordinal: int(read("used") or 0) << 20
-    occupancy._QUIET_SECONDS = 1
     plan.declaration()["pools"] = [{"slots": 2, "buckets": [16384, 131072]}]
-    plan.declaration()["limits"]["timeout_seconds"] = float(read("timeout") or 300)
+    plan.declaration()["limits"]["timeout_seconds"] = 300
     gpu_main.main()
 
 

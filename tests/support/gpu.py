@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -34,6 +35,36 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 def new_device():
     return driver.CudaDevice(0) if HAS_GPU else emulator.EmulatedDevice()
+
+
+class Gated(emulator.EmulatedDevice):
+    """Its graphs wait at a gate, and its streams report whatever is put in `error`."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.error, self.launched_on, self.sent = threading.Event(), None, [], []
+        self.gate.set()
+
+    def stream(self):
+        stream = super().stream()
+        run, send = stream.run, stream.send
+
+        def gated(*arguments):
+            self.launched_on.append(stream)
+            self.gate.wait()
+            run(*arguments)
+
+        def check():
+            if self.error:
+                raise DeviceError(self.error)
+
+        def checked_send(data, address):
+            check()
+            self.sent.append(len(data))
+            send(data, address)
+
+        stream.run, stream.check, stream.send = gated, check, checked_send
+        return stream
 
 
 class Subject:

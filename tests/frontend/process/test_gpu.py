@@ -1,13 +1,17 @@
 """Replicas that share one GPU process, which drives the emulator."""
 
+import asyncio
 import json
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from dynamo_graphtok.frontend.options import FrontendOptions
 from dynamo_graphtok.frontend.process import gpu
+from dynamo_graphtok.frontend.process.children import supervised
 from dynamo_graphtok.local import Cluster, Frontend, Model, free_ports
 from tests.chat.rendering.cases import says
 from tests.support.families import expected, folder
@@ -101,6 +105,53 @@ def test_a_fault_loses_no_request_and_the_gpu_comes_back(pod, fault):
     assert pod.total("graphtok_gpu_failures_total") == before + 2  # one in each replica
 
 
+def test_a_replica_that_dies_leaves_nothing_in_the_gpu_process(pod):
+    (owner,) = pod.frontend.children(MODULE)
+
+    def holdings():
+        return owner.num_fds(), sum(
+            "graphtok-arena" in each.path for each in owner.memory_maps(grouped=False)
+        )
+
+    before = holdings()
+    (pod.folder / "held").unlink(missing_ok=True)
+    (pod.folder / "hold").touch()
+    with ThreadPoolExecutor(1) as client:
+        lost = client.submit(pod.engine, pod.ports[1])
+        pod.cluster.wait_until((pod.folder / "held").exists)
+        next(each for each in pod.frontend.children() if str(pod.ports[1]) in each.cmdline()[-3:]).kill()
+        assert isinstance(lost.exception(), ConnectionError)
+    (pod.folder / "hold").unlink()
+    assert pod.engine(pod.ports[0], 1) == "gpu"
+    pod.cluster.wait_until(lambda: pod.frontend.serves(["gpt2"]), 300)
+    pod.wait_for_gpu()
+    pod.cluster.wait_until(lambda: holdings() == before)
+
+
+@pytest.fixture
+def emulated(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "GPU_MODULE", MODULE)
+    monkeypatch.setenv("GPU_FOLDER", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+
+def test_a_gpu_process_that_hangs_is_replaced_however_often(emulated, monkeypatch):
+    monkeypatch.setattr(gpu, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(gpu, "_FIRST_PAUSE", 0)
+
+    async def scenario():
+        child, ends = gpu.GpuChild(FrontendOptions()), asyncio.Queue()
+        child.on_end.append(lambda: ends.put_nowait(child._process.returncode))
+        async with supervised([child], pytest.fail), asyncio.timeout(120):
+            for _ in range(4):
+                while child._process.returncode:
+                    await asyncio.sleep(0.01)
+                child._process.send_signal(signal.SIGSTOP)
+                assert await ends.get() == -signal.SIGKILL
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(
     ("device", "files", "problem"),
     [
@@ -110,11 +161,8 @@ def test_a_fault_loses_no_request_and_the_gpu_comes_back(pod, fault):
         ("cuda", {"used": "79000"}, ""),
     ],
 )
-def test_what_keeps_a_frontend_off_the_gpu(tmp_path, monkeypatch, nvidia_smi, device, files, problem):
+def test_what_keeps_a_frontend_off_the_gpu(emulated, tmp_path, nvidia_smi, device, files, problem):
     nvidia_smi("")
-    monkeypatch.setattr(gpu, "GPU_MODULE", MODULE)
-    monkeypatch.setenv("GPU_FOLDER", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     found = gpu.gpu_problem(device)

@@ -12,9 +12,8 @@ from dynamo_graphtok.errors import Declined, DeviceError
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.gpu import slot as slots
 from dynamo_graphtok.tokenizer.gpu.plan import Plan
-from tests.support import emulator
 from tests.support.families import expected, folder
-from tests.support.gpu import Subject, needs_gpu, new_device, subject_of
+from tests.support.gpu import Gated, Subject, needs_gpu, new_device, subject_of
 from tests.support.tokenizers import prose, toy_file
 
 POOLS = [{"slots": 2, "buckets": [4096, 8192]}, {"slots": 1, "buckets": [16384]}]
@@ -24,36 +23,6 @@ SEND_ABOVE = 6000
 @pytest.fixture(scope="module")
 def subject():
     return Subject.of_file(toy_file(normalizer={"type": "NFC"}), POOLS, send_above_bytes=SEND_ABOVE)
-
-
-class Gated(emulator.EmulatedDevice):
-    """Its graphs wait at a gate, and its streams report whatever is put in `error`."""
-
-    def __init__(self):
-        super().__init__()
-        self.gate, self.error, self.launched_on, self.sent = threading.Event(), None, [], []
-        self.gate.set()
-
-    def stream(self):
-        stream = super().stream()
-        run, send = stream.run, stream.send
-
-        def gated(*arguments):
-            self.launched_on.append(stream)
-            self.gate.wait()
-            run(*arguments)
-
-        def check():
-            if self.error:
-                raise DeviceError(self.error)
-
-        def checked_send(data, address):
-            check()
-            self.sent.append(len(data))
-            send(data, address)
-
-        stream.run, stream.check, stream.send = gated, check, checked_send
-        return stream
 
 
 @pytest.fixture
