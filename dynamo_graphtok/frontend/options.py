@@ -64,6 +64,11 @@ class FrontendOptions:
     drain_seconds: float = _flag(
         60, values.number_between(0, 86_400), "longest wait after SIGTERM for the replies under way"
     )
+    stall_seconds: float = _flag(
+        30,
+        values.number_between(1, 86_400),
+        "longest wait for a client that stops in the middle of a request",
+    )
     merge_ms: float = _flag(
         100,
         values.number_between(0, 10_000),
@@ -83,7 +88,8 @@ def option_parser() -> argparse.ArgumentParser:
     )
     for option in fields(FrontendOptions):
         variable = f"GRAPHTOK_{option.name.upper()}"
-        default = {None: "chosen to suit the machine", "": "none"}.get(option.default, "%(default)s")
+        default = "chosen to suit the machine" if option.default is None else "%(default)s"
+        default = "none" if option.default == "" else default
         parser.add_argument(
             "--graphtok-" + option.name.replace("_", "-"),
             dest=option.name,

@@ -33,6 +33,7 @@ KINDS = {
     ),
     403: FailureKind("PermissionDenied", "Permission denied", "Forbidden", "permission_error", "validation"),
     404: FailureKind("NotFound", "Resource not found", "Not Found", "not_found_error", "not_found"),
+    408: FailureKind("RequestTimeout", "Request timed out", "Request Timeout", "timeout_error", "cancelled"),
     409: FailureKind("Conflict", "Request conflict", "Conflict", "invalid_request_error", "validation"),
     413: FailureKind(
         "PayloadTooLarge",

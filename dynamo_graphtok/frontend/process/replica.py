@@ -80,7 +80,13 @@ class Replica:
                 counts_stock=not role.index and not role.supervisor_port,
             )
             server = Server(
-                self._options, self._switches, self._dynamo, self._peers, load_tokenizer, self._fail
+                self._options,
+                self._switches,
+                self._dynamo,
+                self._peers,
+                load_tokenizer,
+                role.store,
+                self._fail,
             )
             stack.push_async_callback(server.aclose)
             await self._serve(server, role)
@@ -116,8 +122,7 @@ class Replica:
         opening.cancel()
         if self._intake:
             self._intake.withdraw()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(server.drain(), self._options.drain_seconds)
+        await server.drain.run(self._options.drain_seconds)
         if self._intake:
             self._intake.close()
         for runtime in runtimes:

@@ -14,7 +14,9 @@ from ..compat.failures import WorkerFailure, refusal_for
 from ..compat.overflow import ContextOverflow, check_budget
 from ..metrics.requests import RequestRecord
 from ..prompt.preprocessor import Preprocessor
+from ..server.drain import refused_at_drains_end
 from ..server.gate import Gate
+from ..stored.responses import Keep
 from .coalescer import ChunkCoalescer
 from .pacing import ChunkSize
 from .stream import EventStream
@@ -34,10 +36,11 @@ class Delivery:
         headers: dict[str, str],
         chunk_size: ChunkSize,
         gate: Gate,
+        keep: Keep | None,
     ) -> None:
         self._router, self._pace, self._switches = model.router, model.pace, model.switches
         self._card, self._routed, self._context = model.card, routed, context
-        self._chunk_size, self._gate = chunk_size, gate
+        self._chunk_size, self._gate, self._keep = chunk_size, gate, keep
         self._reply, self._writer, self._record, self._headers = reply, writer, record, headers
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -47,6 +50,8 @@ class Delivery:
         await self._generate(None)
         body = self._writer.whole(self._last_runs())
         self._record.succeeded(self._reply)
+        if self._keep:
+            await self._keep(self._writer)
         return web.Response(body=body, content_type="application/json", headers=self._headers)
 
     async def _generate(self, stream: EventStream | None) -> None:
@@ -56,10 +61,11 @@ class Delivery:
         flush = functools.partial(self._flush, stream) if stream else None
         coalescer = ChunkCoalescer(self._reply, self._record, self._pace, self._chunk_size, self._gate, flush)
         try:
-            chunks = await self._route()
-            if stream:
-                stream.begin_within(self._switches.error_peek_seconds)
-            await coalescer.read(chunks, self._switches.stream_timeout_seconds)
+            with refused_at_drains_end():
+                chunks = await self._route()
+                if stream:
+                    stream.begin_within(self._switches.error_peek_seconds)
+                await coalescer.read(chunks, self._switches.stream_timeout_seconds)
         except WorkerFailure as failure:
             raise refusal_for(failure.args[0], *sizes) from None
         finally:
@@ -102,5 +108,7 @@ class Delivery:
             self._record.succeeded(self._reply)
         finally:
             stream.close()
+        if self._keep:  # before the end, upon which the client may refer to it
+            await self._keep(writer)
         await stream.end(last)
         return response

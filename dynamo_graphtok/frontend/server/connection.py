@@ -1,9 +1,12 @@
 """A client's connection: HTTP/1, HTTP/2 without TLS, or a WebSocket, which is piped to the stock frontend."""
 
 import asyncio
+import fcntl
 import logging
 import re
+import socket
 import sys
+import termios
 from typing import Any, cast
 
 from aiohttp import web
@@ -15,8 +18,10 @@ from .http2 import Http2Bridge, Http2Clients
 
 logger = logging.getLogger(__name__)
 
+DRAIN_POLL_SECONDS = 0.05
 _HTTP2_PREFACE = b"PRI * HTTP/2"
 _READ_BUFFER_BYTES = 8 << 20  # so that reading does not pause inside a long prompt
+_READER_STALLS = 4  # a reader gets this many times as long as a sender, since it keeps nobody waiting
 _FIRST_ONE_COUNTS = re.compile(
     rb"(content-(?:type|location|range)|etag|host|max-forwards|server|user-agent):", re.IGNORECASE
 ).match
@@ -44,9 +49,12 @@ def _send(transport: asyncio.Transport, data: bytes) -> None:
 
 
 class Connection(web.RequestHandler):
-    """Reads a client's requests. `closed` is set when it has gone."""
+    """Reads a client's requests. `closed` is set when it has gone.
 
-    def __init__(self, server: web.Server, http2: Http2Clients) -> None:
+    It is cut off if a request's headers take over `stall_seconds`, or if it stops reading its reply.
+    """
+
+    def __init__(self, server: web.Server, http2: Http2Clients, stall_seconds: float) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -65,25 +73,65 @@ class Connection(web.RequestHandler):
             max_msg_queue_size=self._max_msg_queue_size,
             **HEADER_LIMITS,
         )
-        self._http2 = http2
+        self._http2, self._stall_seconds = http2, stall_seconds
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._bridge: Http2Bridge | None = None
         self._is_new = True
         self.closed = asyncio.Event()
         self._far_end: asyncio.Transport | None = None
         self._piping: asyncio.Task[None] | None = None
 
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._wire = transport  # aiohttp forgets it on closing, while it may still have bytes to send
+        # The kernel then ends a connection whose bytes have waited this long for room at the client.
+        milliseconds = round(1000 * _READER_STALLS * self._stall_seconds)
+        transport.get_extra_info("socket").setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds
+        )
+
     def data_received(self, data: bytes) -> None:
         was_new, self._is_new = self._is_new, False
         if self._far_end:
             _send(self._far_end, data)
-        elif self._bridge:
-            self._bridge.receive(data)
-        elif was_new and data.startswith(_HTTP2_PREFACE) and self.transport and not self.ssl_context:
+            return
+        if was_new and data.startswith(_HTTP2_PREFACE) and self.transport and not self.ssl_context:
             self.keep_alive(False)  # stops aiohttp's idle timer, which sees none of these requests
-            self._bridge = Http2Bridge(self.transport, self._http2)
+            self._bridge = Http2Bridge(self.transport, self._http2, _READER_STALLS * self._stall_seconds)
+        if self._bridge:
             self._bridge.receive(data)
+            self._time_headers(self._bridge.awaits_headers)
         else:
             super().data_received(data)
+            if data:
+                is_idle = not self._request_count or (self._waiter is not None and not self._waiter.done())
+                self._time_headers(is_idle)
+
+    def _time_headers(self, are_unfinished: bool) -> None:
+        if are_unfinished:
+            self._stall_timer = self._stall_timer or self._loop.call_later(
+                self._stall_seconds, self._wire.close
+            )
+        elif self._stall_timer:
+            self._stall_timer.cancel()
+            self._stall_timer = None
+
+    async def deliver(self) -> None:
+        """Return once the client has all that was written, so that the end of this process loses none."""
+        if self._bridge:
+            await self._bridge.finish(self.closed)
+        # Look twice, since under TLS the bytes between the library and the kernel are not counted.
+        was_sending = True
+        while not self.closed.is_set() and ((is_sending := self._is_sending()) or was_sending):
+            was_sending = is_sending
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+    def _is_sending(self) -> bool:
+        if self._far_end:  # a WebSocket has no end to wait for
+            return False
+        if self._wire.is_closing() or self._wire.get_write_buffer_size():
+            return True
+        return any(fcntl.ioctl(self._wire.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4)))
 
     def pipe(self, port: int, first: bytes) -> asyncio.Task[None]:
         """Send `first` and all that follows to `port`. The task ends with the pipe."""
@@ -127,6 +175,7 @@ class Connection(web.RequestHandler):
             self._piping.cancel()
         elif self._bridge:
             self._bridge.close()
+        self._time_headers(False)
         self.closed.set()
         super().connection_lost(exc)
 

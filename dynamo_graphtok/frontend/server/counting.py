@@ -41,9 +41,8 @@ async def count_tokens(
     path: RequestPath, fields: dict[str, str], request: web.BaseRequest, api: Api
 ) -> web.StreamResponse:
     """Answer with `fields` and the prompt's length. Stock estimates it if only stock can make the prompt."""
-    async with contextlib.AsyncExitStack() as endings:
-        place = endings.enter_context(Place(path.queue))
-        body = await place.read(request)
+
+    async def count(body: bytes) -> web.StreamResponse:
         await path.gate.enter()
         try:
             turn = path.turn(api, body, request)
@@ -51,7 +50,11 @@ async def count_tokens(
             prompt = await model.tokenize(turn, model.settings(turn))
         except (HandOver, *UNREADABLE) as error:
             return await path.hand_over(request, api, path.transfer(error, body), place)
-    return _json({**fields, "input_tokens": prompt.encoded.tokens}, tokenized_headers(turn, prompt))
+        return _json({**fields, "input_tokens": prompt.encoded.tokens}, tokenized_headers(turn, prompt))
+
+    async with contextlib.AsyncExitStack() as endings:
+        place = endings.enter_context(Place(path.queue))
+        return await path.with_body(request, place, count)
 
 
 async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web.StreamResponse:

@@ -29,15 +29,16 @@ from ..models.peers import BUSY_THRESHOLD_PATH, Peers
 from ..models.registry import LoadTokenizer, ModelRegistry
 from ..options import FrontendOptions
 from ..prompt.history import History
+from ..stored.responses import StoredResponses
 from . import counting
 from .admission import Place, Queue
 from .connection import Connection, upgrade
+from .drain import SHUTTING_DOWN, Drain
 from .gate import Gate
 from .http2 import Http2Clients
 from .path import RequestPath
 
 STOCK_METRICS_PATH = "/metrics/stock"
-_DRAIN_POLL_SECONDS = 0.05
 
 Handler = Callable[[web.BaseRequest, Api], Awaitable[web.StreamResponse]]
 
@@ -64,6 +65,7 @@ class Server:
     Args:
         dynamo: Dynamo's server in this process, whose hook must be `models.factory`.
         peers: The frontend's other processes.
+        store: The descriptor of the pod's memory for stored responses.
         on_fatal: Called when the frontend cannot go on.
     """
 
@@ -74,23 +76,27 @@ class Server:
         dynamo: Upstream,
         peers: Peers,
         load_tokenizer: LoadTokenizer,
+        store: int,
         on_fatal: Callable[[], None],
     ) -> None:
         self._switches, self._dynamo, self._peers, self._stock = switches, dynamo, peers, peers.stock
-        queue = Queue(options.max_queue, options.queue_bytes or 0, switches.body_limit_mb)
+        queue = Queue(
+            options.max_queue, options.queue_bytes or 0, switches.body_limit_mb, options.stall_seconds
+        )
         history = History(options.history_bytes or 0, options.cache_bytes or 0)
         self._metrics = Metrics(queue, history, switches.metrics_prefix)
         self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, load_tokenizer, on_fatal)
         handovers = StockFrontend(peers.stock, self.models.listing)
+        stored, merge_seconds = StoredResponses(options, store), options.merge_ms / 1000
         self._path = RequestPath(
-            queue, Gate(), history, self.models, handovers, self._metrics, switches, options.merge_ms / 1000
+            queue, Gate(), history, stored, self.models, handovers, self._metrics, switches, merge_seconds
         )
         self._routes = _routes(self._path)
         self._health_path, self._metrics_path = route("HEALTH", "/health"), route("METRICS", "/metrics")
         self._server = web.Server(self._handle, handler_cancellation=True)
         self._http2 = Http2Clients()
-        self._draining = False
-        self._in_flight = self._to_shed = 0
+        self.drain = Drain(self._server, self._http2)
+        self._to_shed = 0
         self._listeners: list[asyncio.Server] = []
 
     async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -117,16 +123,11 @@ class Server:
         self._listeners.append(await asyncio.get_running_loop().create_server(server, LOOPBACK, port))
 
     def _connect(self) -> Connection:
-        return Connection(self._server, self._http2)
-
-    async def drain(self) -> None:
-        """Refuse new work, fail the readiness check, and wait for the replies that are under way."""
-        self._draining = True
-        while self._in_flight or self._http2.streams:  # which other replicas may be answering
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        return Connection(self._server, self._http2, self._path.queue.stall_seconds)
 
     async def aclose(self) -> None:
         await self._http2.session.close()
+        await self._path.stored.aclose()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         is_work = request.method == "POST"
@@ -134,10 +135,11 @@ class Server:
         if self._to_shed and not request._message.should_close:
             self._to_shed -= 1
             request._message = request._message._replace(should_close=True)
-        self._in_flight += is_work
+        if is_work:
+            self.drain.work.add(asyncio.current_task())
         try:
-            if self._draining and (is_work or request.path == self._health_path):
-                raise Refusal(503, "The frontend is shutting down.")
+            if self.drain.has_begun and (is_work or request.path == self._health_path):
+                raise Refusal(503, SHUTTING_DOWN)
             return await (handler(request, api) if handler else self._pass_on(request))
         except Refusal as refusal:
             return self._refuse(refusal, api)
@@ -146,7 +148,7 @@ class Server:
         except (aiohttp.ClientError, ConnectionError):
             return self._refuse(Refusal(503, KINDS[503].message), api)
         finally:
-            self._in_flight -= is_work
+            self.drain.work.discard(asyncio.current_task())
 
     async def _pass_on(self, request: web.BaseRequest) -> web.StreamResponse:
         supervisor = self._peers.supervisor

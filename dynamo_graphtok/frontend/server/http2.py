@@ -7,6 +7,7 @@ are spread over the replicas that share the port.
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,11 +26,22 @@ from ..handover.relay import end_to_end, proxy_session
 
 _STREAM_WINDOW_BYTES = 1 << 20
 _CONNECTION_WINDOW_BYTES = 16 << 20  # bounds the bodies that one connection has waiting here
+_LINGER_SECONDS = 5
 _SETTINGS = {
     SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW_BYTES,
     SettingCodes.MAX_FRAME_SIZE: _STREAM_WINDOW_BYTES,
     SettingCodes.MAX_CONCURRENT_STREAMS: 1024,
 }
+
+
+class _Http2State(H2Connection):
+    """h2's state of a connection, less its habit of ending every stream at a client's graceful GOAWAY.
+
+    That frame only forbids the server to open streams, which this one never does.
+    """
+
+    def _receive_goaway_frame(self, frame: Any) -> Any:
+        return ([], []) if frame.error_code == ErrorCodes.NO_ERROR else super()._receive_goaway_frame(frame)
 
 
 class Http2Clients:
@@ -54,22 +66,35 @@ class _Stream:
 class Http2Bridge:
     """One client's connection. Give it what the client sends, from the preface on.
 
+    A stream is reset if its client makes no room for its reply in `stall_seconds`.
+
     Attributes:
         writable: The caller clears it while the transport's buffer is full.
     """
 
-    def __init__(self, transport: asyncio.Transport, clients: Http2Clients) -> None:
-        self._transport, self._clients = transport, clients
+    def __init__(self, transport: asyncio.Transport, clients: Http2Clients, stall_seconds: float) -> None:
+        self._transport, self._clients, self._stall_seconds = transport, clients, stall_seconds
+        self._last_traffic = 0.0
+        self._has_finished = False
         self._host, self._port = transport.get_extra_info("sockname")[:2]
         self._streams: dict[int, _Stream] = {}
         self._window_grew, self.writable = asyncio.Event(), asyncio.Event()
         self.writable.set()
-        self._h2 = H2Connection(H2Configuration(client_side=False))
+        self._h2 = _Http2State(H2Configuration(client_side=False))
         self._h2.initiate_connection()
         self._h2.update_settings(_SETTINGS)  # type: ignore[arg-type]
         self._h2.increment_flow_control_window(_CONNECTION_WINDOW_BYTES)
 
+    @property
+    def awaits_headers(self) -> bool:
+        """Whether the client has no stream open, and has sent only part of a frame or of some headers."""
+        frames = self._h2.incoming_buffer
+        return not self._streams and bool(frames._data or frames._headers_buffer)
+
     def receive(self, data: bytes) -> None:
+        self._last_traffic = time.monotonic()
+        if self._has_finished:
+            return
         try:
             for event in self._h2.receive_data(data):
                 self._handle(event)
@@ -77,6 +102,20 @@ class Http2Bridge:
             self._flush()  # h2 has written why
             self._transport.close()
         self._flush()
+
+    async def finish(self, closed: asyncio.Event) -> None:
+        """Say goodbye once no stream is open, and wait until the client has closed or fallen silent.
+
+        A client that still reads a reply acknowledges it, and would fail if the socket were gone.
+        """
+        while self._streams:
+            await asyncio.wait([stream.task for stream in self._streams.values()])
+        self._has_finished = True
+        self._h2.close_connection()
+        self._flush()
+        while not closed.is_set() and (left := self._last_traffic + _LINGER_SECONDS - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(closed.wait(), left)
 
     def close(self) -> None:
         """Cancel the requests of a client that has left."""
@@ -146,12 +185,17 @@ class Http2Bridge:
                 self._flush()
                 data = data[room:]
             else:
-                self._window_grew.clear()
-                await self._window_grew.wait()
+                await asyncio.wait_for(self._wait_for_room(stream), self._stall_seconds)
+
+    async def _wait_for_room(self, stream: _Stream) -> None:
+        while self._h2.local_flow_control_window(stream.number) <= 0:
+            self._window_grew.clear()
+            await self._window_grew.wait()
 
     def _end(self, stream: _Stream, task: asyncio.Task[None]) -> None:
         """Reset a stream that is still open: its reply was cut short, or it came before the whole body."""
         self._clients.streams -= 1
+        self._last_traffic = time.monotonic()
         del self._streams[stream.number]
         has_failed = task.cancelled() or task.exception()
         with contextlib.suppress(ProtocolError):  # it has closed

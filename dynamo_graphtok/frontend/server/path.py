@@ -1,15 +1,20 @@
 """The path of a request on any of the three APIs: read, tokenize, route and answer, or else hand over."""
 
 import contextlib
+import functools
 import re
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from aiohttp import web
 
 from dynamo_graphtok.chat.outcomes import HandOver
 
 from ..apis.base import UNREADABLE, Api, Reply
+from ..apis.responses import RESPONSES
+from ..apis.responses.items import RefersToStore
 from ..compat import headers as dynamo_headers
 from ..compat.switches import Switches
 from ..compat.worker_request import ask_for_interval
@@ -22,9 +27,11 @@ from ..models.registry import ModelRegistry
 from ..prompt.history import History
 from ..prompt.turn import TokenizedPrompt, Turn
 from ..reply.delivery import Delivery
+from ..stored.responses import StoredResponses
 from .admission import Place, Queue
 from .gate import Gate
 
+_Result = TypeVar("_Result")
 _NOT_IN_A_HEADER = re.compile(r"[^\w.-]", re.ASCII)
 _LEFT_OUT_CHARACTERS = 512
 
@@ -51,6 +58,10 @@ def tokenized_headers(turn: Turn, prompt: TokenizedPrompt) -> dict[str, str]:
     return headers | _left_out_header(turn.toolset.left_out)
 
 
+def _tenants(request: web.BaseRequest) -> Sequence[str]:
+    return request.headers.getall(dynamo_headers.TENANT, ())
+
+
 def _left_out_header(types: tuple[str, ...]) -> dict[str, str]:
     if not types:
         return {}
@@ -63,6 +74,7 @@ class RequestPath:
     queue: Queue
     gate: Gate
     history: History
+    stored: StoredResponses
     models: ModelRegistry
     stock: StockFrontend
     metrics: Metrics
@@ -70,14 +82,28 @@ class RequestPath:
     merge_seconds: float
 
     def turn(self, api: Api, body: bytes, request: web.BaseRequest) -> Turn:
-        return Turn(api, body, request.headers.getall(dynamo_headers.TENANT, ()), self.history, self.switches)
+        return Turn(api, body, _tenants(request), self.history, self.switches)
+
+    async def with_body(
+        self, request: web.BaseRequest, place: Place, use: Callable[[bytes], Awaitable[_Result]]
+    ) -> _Result:
+        """Read the body and `use` it. One that refers to stored responses is used again, with them in it."""
+        body = await place.read(request)
+        try:
+            return await use(body)
+        except RefersToStore:
+            if (expanded := await self.stored.expand(body, _tenants(request), place.grow)) is None:
+                raise
+        del body
+        return await use(expanded)
 
     async def generate(self, request: web.BaseRequest, api: Api) -> web.StreamResponse:
         """Answer a request for a reply. Raises `Refusal` for an error before the response begins."""
         async with contextlib.AsyncExitStack() as endings:
             place = endings.enter_context(Place(self.queue))
             record = endings.enter_context(RequestRecord(self.metrics.requests, api.name))
-            outcome = await self._prepare(request, api, await place.read(request), record, endings)
+            prepare = functools.partial(self._prepare, request, api, record=record, endings=endings)
+            outcome = await self.with_body(request, place, prepare)
             if isinstance(outcome, Transfer):
                 return await self.hand_over(request, api, outcome, place)
             place.leave()
@@ -123,8 +149,9 @@ class RequestPath:
         if (interval := chunk_size.tokens or 1) > 1:
             ask_for_interval(routed, interval)
         reply = Reply(context.id(), tokens, reader)
+        keep = await self.stored.begin(turn, _tenants(request))
         writer = turn.request.writer(settings, turn.toolset, reply, self.switches)
-        return Delivery(model, routed, context, reply, writer, record, headers, chunk_size, self.gate)
+        return Delivery(model, routed, context, reply, writer, record, headers, chunk_size, self.gate, keep)
 
     def transfer(self, error: Exception, body: bytes) -> Transfer:
         """Prepare to hand over a request whose prompt was not made here."""
@@ -136,6 +163,10 @@ class RequestPath:
         self, request: web.BaseRequest, api: Api, transfer: Transfer, place: Place
     ) -> web.StreamResponse:
         self.metrics.handovers.labels(transfer.reason).inc()
+        if api.name == RESPONSES.name:  # stock would drop a reference
+            transfer.body = (
+                await self.stored.expand(transfer.body, _tenants(request), place.grow) or transfer.body
+            )
         transfer.body, left_out = for_stock(api, transfer.body)
         if transfer.ids:
             transfer.body = with_ids(transfer.body, transfer.ids)

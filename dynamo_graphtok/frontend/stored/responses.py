@@ -30,13 +30,15 @@ from dynamo_graphtok.chat.outcomes import Refusal
 
 from ..apis.base import UNREADABLE
 from ..apis.raw_json import NULL, raw_fields
+from ..apis.responses.items import is_reference
+from ..apis.responses.request import ResponsesRequest
 from ..options import FrontendOptions
 from ..prompt.turn import Turn
 from .ring import SharedRing
 
 logger = logging.getLogger(__name__)
 
-Keep = Callable[[str, list[dict[str, Any]]], Awaitable[None]]  # takes a response's id and its output
+Keep = Callable[[Any], Awaitable[None]]  # takes the `ResponsesWriter` of a reply that has ended
 
 _PIECE_BYTES = 32 << 10
 _KEY_BYTES = 16
@@ -71,17 +73,13 @@ class _Referrer(_Salted):
 
 class _MaybeReference(Struct, gc=False):
     type: str | None = None
-    id: Any = None
-    role: Raw = NULL
-
-    def item_id(self) -> str | None:
-        """Return the id that this input item refers to. A reference need not give its type."""
-        is_reference = self.type == "item_reference" or (self.type is None and self.role == NULL)
-        return self.id if is_reference and isinstance(self.id, str) else None
+    id: Raw = NULL
+    role: Any = None
 
 
 _referrer = msgspec.json.Decoder(_Referrer).decode
 _maybe_reference = msgspec.json.Decoder(_MaybeReference).decode
+_string = msgspec.json.Decoder(str).decode
 _record = msgspec.msgpack.Decoder(tuple[list[bytes], list[bytes]]).decode
 
 
@@ -112,11 +110,11 @@ def _question(text: str) -> bytes:
 
 def _unknown_response(name: str) -> Refusal:
     message = f"Previous response with id '{name}' not found. {_KEPT_FOR}"
-    return Refusal(400, message, {"code": "previous_response_not_found", "param": "previous_response_id"})
+    return Refusal(400, message, code="previous_response_not_found", param="previous_response_id")
 
 
 def _unknown_item(name: str) -> Refusal:
-    return Refusal(404, f"Item with id '{name}' not found. {_KEPT_FOR}", {"param": "input"})
+    return Refusal(404, f"Item with id '{name}' not found. {_KEPT_FOR}", param="input")
 
 
 class StoredResponses:
@@ -137,14 +135,19 @@ class StoredResponses:
         await self._store.aclose()
 
     async def begin(self, turn: Turn, tenants: Sequence[str]) -> Keep | None:
-        """Store a Responses request's input. Return what stores its output, or None if none is kept."""
-        request: Any = turn.request
-        if request.store is False or not self._is_on:
+        """Store a request's input, and return what stores its output, or None if it is not to be kept.
+
+        This sets the request's `store` to what is so, for the response to echo.
+        """
+        if not isinstance(request := turn.request, ResponsesRequest):
+            return None
+        is_wanted, request.store = request.store is not False, False
+        if not (is_wanted and self._is_on):
             return None
         text = memoryview(_question(request.input)) if isinstance(request.input, str) else turn.elements_json
         if len(text) > self._store.most_bytes:
             return None
-        keys, pieces, batch_bytes = _TenantKeys(tenants, request), [], _KEYS_AT_ONCE * _PIECE_BYTES
+        keys, pieces, batch_bytes = _TenantKeys(tenants, request), list[bytes](), _KEYS_AT_ONCE * _PIECE_BYTES
         for start in range(0, len(text), batch_bytes):
             if start:
                 await asyncio.sleep(0)
@@ -153,12 +156,13 @@ class StoredResponses:
             pieces += map(keys.piece, cut)
             if not await self._put(dict(zip(pieces[-len(cut) :], cut, strict=True))):
                 return None
+        request.store = True
         return functools.partial(self._finish, keys, pieces)
 
-    async def _finish(self, keys: _TenantKeys, pieces: list[bytes], name: str, output: list[Any]) -> None:
-        items = {keys.item(item["id"]): orjson.dumps(item) for item in output}
+    async def _finish(self, keys: _TenantKeys, pieces: list[bytes], writer: Any) -> None:
+        items = {keys.item(item["id"]): orjson.dumps(item) for item in writer.output}
         if sum(map(len, items.values())) <= self._store.most_bytes:
-            await self._put(items | {keys.response(name): msgspec.msgpack.encode([pieces, [*items]])})
+            await self._put(items | {keys.response(writer.id): msgspec.msgpack.encode([pieces, [*items]])})
 
     async def _put(self, values: Mapping[bytes, bytes | memoryview]) -> bool:
         """A reply is worth more than its copy, so a store that fails ends no request."""
@@ -186,7 +190,9 @@ class StoredResponses:
         try:
             request = _referrer(body)
             given = [Raw(_question(request.input))] if isinstance(request.input, str) else request.input or []
-            names = [_maybe_reference(item).item_id() for item in given]
+            names = [
+                _string(item.id) if is_reference(item) else None for item in map(_maybe_reference, given)
+            ]
             previous, wanted = request.previous_response_id, [name for name in names if name is not None]
             if previous is None and not wanted:
                 return None

@@ -29,7 +29,7 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 EDIT_TOOL = TOOLS[0]["function"]
 BODIES = {
     CHAT: {"messages": MESSAGES, "tools": TOOLS},
-    "/v1/responses": {"input": "hi", "tools": [{"type": "function", **EDIT_TOOL}]},
+    "/v1/responses": {"input": "hi", "store": False, "tools": [{"type": "function", **EDIT_TOOL}]},
     "/v1/messages": {
         "messages": MESSAGES,
         "max_tokens": 500,

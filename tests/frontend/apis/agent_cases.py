@@ -157,7 +157,6 @@ AGENT_ITEMS = [
 CLASHING = [function(), namespace("a.b", function()), namespace("c" * 60, function(), function("stat"))]
 ECHOED = {
     "metadata": {"a": "b"},
-    "store": True,
     "service_tier": "flex",
     "prompt_cache_key": "k",
     "prompt_cache_retention": "24h",
@@ -198,7 +197,6 @@ BAD_RESPONSES = [
     {"max_output_tokens": 0},
     {"max_output_tokens": 5, "max_tokens": 5},
     {"chat_template_args": {}, "chat_template_kwargs": {}},
-    {"previous_response_id": "resp_1"},
     {"background": True},
     {"tools": [function("a.b")]},
     {"tools": [function()], "tool_choice": {"type": "function", "name": "other"}},

@@ -19,7 +19,7 @@ ECHO = (
 )
 BASE = {
     ANTHROPIC: {"model": "qwen3", "max_tokens": 200, "messages": [ASK]},
-    RESPONSES: {"model": "qwen3", "input": [ASK]},
+    RESPONSES: {"model": "qwen3", "input": [ASK], "store": False},
 }
 WITH_TOOLS = {
     ANTHROPIC: {"tools": [READ]},

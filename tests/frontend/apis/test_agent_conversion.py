@@ -117,7 +117,6 @@ def test_two_tools_never_share_a_name():
     [
         (MESSAGES, turn("assistant", result("a")), "tool_result"),
         (MESSAGES, turn("user", use()), "tool_use"),
-        (RESPONSES, {"type": "item_reference", "id": "msg_1"}, "item_reference"),
         (RESPONSES, {"type": "compaction", "encrypted_content": "AAAA"}, "compaction"),
         (MESSAGES, turn("assistant", IMAGE), "image"),
         (RESPONSES, turn("developer", INPUT_IMAGE), "input_image"),

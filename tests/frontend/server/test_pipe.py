@@ -24,7 +24,7 @@ async def piped(idle_seconds=3600):
         server = web.Server(lambda request: upgrade(request, port), handler_cancellation=True)
 
         def connect():
-            connection = Connection(server, http2=None)
+            connection = Connection(server, http2=None, stall_seconds=idle_seconds)
             connection._keepalive_timeout = idle_seconds
             assert connection.keepalive_timeout == idle_seconds
             return connection

@@ -31,6 +31,13 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
+class RefersToStore(Refusal):
+    """The request names a stored response or item, which must be put into its input before it is read."""
+
+    def __init__(self) -> None:
+        super().__init__(400, "A reference must be an object whose 'id' is a string.", param="input")
+
+
 class _ItemPart(InputFile, kw_only=True, gc=False):
     type: str
     text: Raw = NULL
@@ -38,9 +45,10 @@ class _ItemPart(InputFile, kw_only=True, gc=False):
 
 
 class _Item(Struct, gc=False):
-    """An item of any type. Other fields, such as `id` and `status`, do not reach the prompt."""
+    """An item of any type. Other fields, such as `status`, do not reach the prompt."""
 
-    type: str = "message"
+    id: Raw = NULL
+    type: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: Raw = NULL
     summary: list[_ItemPart] | None = None
@@ -73,7 +81,9 @@ def read_items(
     reasoning: list[str] = []
     calls: list[dict[str, Any]] = []
     for item in map(_item, elements):
-        kind = item.type
+        if is_reference(item):
+            raise RefersToStore
+        kind = item.type = item.type or "message"
         if kind in _CALLS:
             calls.append(_call(item, text, origins))
             reasoning.append("\n".join(thoughts))
@@ -96,6 +106,11 @@ def read_items(
         count += 1
     if count:
         yield count, [_assistant(content, [*reasoning, "\n".join(thoughts)], calls)]
+
+
+def is_reference(item: Any) -> bool:
+    """Tell an `item_reference`, which need not give its type, from the other items."""
+    return item.type == "item_reference" or (item.type is None and item.role is None and item.id != NULL)
 
 
 def with_opening(groups: Iterator[Group], instructions: str | None) -> Iterator[Group]:
@@ -162,8 +177,8 @@ def _other_item(
     elif kind != "web_search_call":  # its results stayed with the vendor
         raise Refusal(
             400,
-            f"An input item of type '{kind}' cannot be given to the model. This server stores nothing, "
-            "so send the conversation itself, as messages, reasoning, tool calls and their outputs.",
+            f"An input item of type '{kind}' cannot be given to the model. "
+            "Send the conversation itself, as messages, reasoning, tool calls and their outputs.",
         )
     return []
 

@@ -81,10 +81,11 @@ class ResponsesWriter:
     def __init__(
         self, echo: dict[str, Any], origins: Origins, reply: Reply, *, shows_reasoning: bool
     ) -> None:
-        self._echo = _encode({"id": new_id("resp"), "created_at": int(time.time()), **echo})[:-1]
+        self.id = new_id("resp")
+        self._echo = _encode({"id": self.id, "created_at": int(time.time()), **echo})[:-1]
         self._origins, self._reply, self._shows_reasoning = origins, reply, shows_reasoning
         self._sequence = 0
-        self._output: list[Item] = []
+        self.output: list[Item] = []
         self._open: dict[str, _OpenText] = {}
         self._calls: list[int] = []  # their indexes in the output
 
@@ -119,11 +120,11 @@ class ResponsesWriter:
         events += self._close_text(REASONING, status)
         if status == _COMPLETED:
             events += self._close_calls() + self._close_text(CONTENT, status)
-        elif self._output:
+        elif self.output:
             # The last item is the incomplete one, unless the reply ended inside a call, which became text.
-            in_text = self._reply.reader.cut_short or self._output[-1]["type"] == "message"
+            in_text = self._reply.reader.cut_short or self.output[-1]["type"] == "message"
             if not in_text:
-                self._output[-1]["status"] = status
+                self.output[-1]["status"] = status
             events += self._close_text(CONTENT, status if in_text else _COMPLETED) + self._close_calls()
         return b"".join([events, *self._announce(status, self._response(status)), DONE])
 
@@ -134,7 +135,7 @@ class ResponsesWriter:
         return b"".join([events, *self._announce("failed", self._response("failed", error)), DONE])
 
     def whole(self, runs: list[Run]) -> bytes:
-        output, status = self._output, self._status()
+        output, status = self.output, self._status()
         reasoning = "".join([value for kind, value in runs if kind == REASONING])
         text = "".join([value for kind, value in runs if kind == CONTENT])
         calls = [self._call_item(call) for kind, calls in runs if kind == CALLS for call in calls]
@@ -167,7 +168,7 @@ class ResponsesWriter:
             "completed_at": int(time.time()) if status == _COMPLETED else None,
             "error": error,
             "incomplete_details": {"reason": reason} if status == _INCOMPLETE else None,
-            "output": self._output,
+            "output": self.output,
             "usage": self._usage() if status in (_COMPLETED, _INCOMPLETE) else None,
         }
         return self._echo, b',"tools":', self._origins.echo, b",", orjson.dumps(state)[1:]
@@ -185,7 +186,7 @@ class ResponsesWriter:
         }
 
     def _open_text(self, kind: str) -> bytes:
-        item, index = _text_item(kind, [], _IN_PROGRESS), len(self._output)
+        item, index = _text_item(kind, [], _IN_PROGRESS), len(self.output)
         place = {"item_id": item["id"], "output_index": index, "content_index": 0}
         delta = event(
             f"{_TEXT_EVENTS[kind]}.delta",
@@ -194,7 +195,7 @@ class ResponsesWriter:
             delta=orjson.Fragment(b"%b"),
             **({"logprobs": []} if kind == CONTENT else {}),
         )
-        self._output.append(item)
+        self.output.append(item)
         self._open[kind] = _OpenText(item, place, delta)
         added = self._event("response.output_item.added", output_index=index, item=item)
         return added + self._event("response.content_part.added", **place, part=_part(kind, ""))
@@ -234,8 +235,8 @@ class ResponsesWriter:
         return item | {"call_id": call.id or f"call-{uuid.uuid4()}", "status": _COMPLETED}
 
     def _open_call(self, call: Call) -> bytes:
-        item, index = self._call_item(call), len(self._output)
-        self._output.append(item)
+        item, index = self._call_item(call), len(self.output)
+        self.output.append(item)
         self._calls.append(index)
         begun = {**item, "status": _IN_PROGRESS}
         if item["type"] not in _STREAMED:
@@ -247,7 +248,7 @@ class ResponsesWriter:
     def _close_calls(self) -> bytes:
         events = []
         for index in self._calls:
-            item = self._output[index]
+            item = self.output[index]
             if item["type"] in _STREAMED:
                 key, name = _STREAMED[item["type"]]
                 fields = {key: item[key]} | ({"name": item["name"]} if key == "arguments" else {})

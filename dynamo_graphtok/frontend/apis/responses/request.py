@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 
@@ -17,7 +17,7 @@ from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..conversion import hosted_refusal, missing, named_choice, require_own_tool
 from ..raw_json import NULL
 from ..settings import U32, NvExt, ReasoningEffort, Settings, Temperature, TokenLimit, TopP
-from .items import Group, read_items, with_opening
+from .items import Group, RefersToStore, read_items, with_opening
 from .reply import ResponsesWriter
 from .tools import CUSTOM, FUNCTION, SEARCH, Origins, read_toolset, with_added
 
@@ -54,7 +54,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     """An `ApiRequest`. Like Dynamo, it ignores unknown fields."""
 
     model: str
-    input: str | Annotated[list[Raw], Meta(min_length=1)]
+    input: str | list[Raw] = msgspec.field(default_factory=list)
     instructions: Raw = NULL
     raw_tools: Raw = msgspec.field(name="tools", default=Raw())
     tool_choice: Literal["auto", "none", "required"] | _ResponsesToolChoice | None = None
@@ -73,9 +73,12 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     cache_salt: str | None = None
     nvext: NvExt | None = None
 
-    # These are only echoed.
-    metadata: dict[str, str] | None = None
     store: bool | None = None
+    previous_response_id: str | None = None
+
+    # These are only echoed.
+    graphtok_continues: str | None = None  # the previous response, once its items are in `input`
+    metadata: dict[str, str] | None = None
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     prompt_cache_key: str | None = None
@@ -84,11 +87,16 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
 
     # Dynamo answers 501 to any other value of these.
     background: Literal[False] | None = None
-    previous_response_id: None = None
     prompt: None = None
     max_tool_calls: None = None
 
     conversation: Any = None
+
+    def __post_init__(self) -> None:
+        if self.previous_response_id is not None:
+            raise RefersToStore
+        if self.input == []:
+            raise ValueError("`input` is missing or empty")
 
     @property
     def elements(self) -> list[Raw]:
@@ -129,7 +137,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
 
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         if self.conversation is not None:
-            raise Refusal(400, "This server stores no conversations. Send the earlier turns in 'input'.")
+            raise Refusal(400, "This server stores no conversations. Use 'previous_response_id'.")
         if self.max_tokens and self.max_output_tokens:
             raise Refusal(400, "Give either 'max_output_tokens' or 'max_tokens', not both.")
         arguments = given_arguments(self.chat_template_args, self.chat_template_kwargs)
@@ -204,7 +212,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             "model": settings.model,
             "object": "response",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "previous_response_id": None,
+            "previous_response_id": self.graphtok_continues,
             "prompt": None,
             "prompt_cache_key": self.prompt_cache_key,
             "prompt_cache_retention": self.prompt_cache_retention,
@@ -221,5 +229,6 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             "frequency_penalty": 0.0,
             "store": bool(self.store),
         }
-        shows_reasoning = bool(self.reasoning and self.reasoning.summary)
+        # A stored response needs its reasoning as an item, for the next turn to refer to.
+        shows_reasoning = bool(self.store or (self.reasoning and self.reasoning.summary))
         return ResponsesWriter(echo, tools.origins, reply, shows_reasoning=shows_reasoning)
