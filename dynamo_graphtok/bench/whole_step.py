@@ -81,6 +81,7 @@ def measure_steps(
 ) -> list[Result]:
     """Time every conversation's first request, and then every next turn. The first of each is the check."""
     history, switches, options = History(_ROOMY, _ROOMY), Switches(), RenderOptions({})
+    template = template.sanitizing(tokenizer.model.spellings)
 
     async def timed(step: str, bodies: Iterator[bytes]) -> Result:
         result = Result(model, step, size, engine, 0, 0)
@@ -101,8 +102,9 @@ def measure_steps(
                 sizes.append((len(body), prompt.encoded.tokens))
                 routes[prompt.encoded.engine, prompt.encoded.reason] += 1
                 continue
-            expected = tokenizer.reference.encode(
-                plain_prompt(CHAT, switches, template, options, body).decode()
+            expected = tokenizer.model.spellings.encode(
+                lambda text: tokenizer.reference.encode(text.decode()),
+                plain_prompt(CHAT, switches, template, options, body),
             )
             if (place := first_difference(np.frombuffer(prompt.ids, np.uint32), expected)) is not None:
                 result.problem = f"wrong ids from token {place}"

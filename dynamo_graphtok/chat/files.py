@@ -17,6 +17,7 @@ class ChatFiles(NamedTuple):
     templates: dict[str, str]  # by name; the usual one is "default"
     special_tokens: dict[str, str]
     sanitizes: bool  # whether transformers encodes control tokens in messages as plain text
+    control_tokens: list[str] | None  # the added tokens that count as those, if the model lists them
 
 
 def read_chat_files(
@@ -48,6 +49,7 @@ def read_chat_files(
         {"default": templates} if isinstance(templates, str) else templates,
         {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)},
         bool(settings.get("sanitize_control_tokens")),
+        settings.get("chat_control_tokens"),
     )
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from dynamo_graphtok.errors import InputError, TokenizerFileError, UnsupportedChat
 from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.marks import CLOSING, OPENING, AddedSpellings, has_marks
 from dynamo_graphtok.tokenizer.spans import Spans
 from dynamo_graphtok.tokenizer.text import Ids
 
@@ -17,17 +18,19 @@ from .files import read_chat_files
 from .outcomes import HandOver, Refusal
 from .recent import RecentTurns
 from .rendering.compiler.template import NOTHING, Template
+from .rendering.control_tokens import PRIVATE_MARKS, TokenMarker, control_tokens
 from .rendering.resume.conversation import Conversation, Message, Messages
 from .rendering.tools import Tools
 from .rendering.transformers import TRANSFORMERS
 from .template_data import plain, shown_message, snapshots, tool_schema
 
 HISTORY_BYTES = 512 << 20
+_Mark = Callable[[Any], Any]  # marks the control tokens in a value, or leaves it as it is
 
 # The options of transformers' method that are not reproduced, and the values with which they change nothing.
 _IDLE_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["continue_final_message", "padding", "truncation", "return_dict"], (False, None)),
-    **dict.fromkeys(["return_assistant_tokens_mask", "sanitize_control_tokens"], (False, None)),
+    "return_assistant_tokens_mask": (False, None),
     "max_length": (None,),
     "return_tensors": (None,),
     "tokenize": (True,),
@@ -40,6 +43,15 @@ def _compiled(source: str) -> Template:
     return Template(source, TRANSFORMERS)
 
 
+@functools.lru_cache(8)
+def _marker(source: str, spellings: AddedSpellings, listed: tuple[str, ...] | None) -> TokenMarker:
+    return TokenMarker(control_tokens(TRANSFORMERS.parse(source), spellings.is_special, listed))
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
 class ChatTokenizer:
     """Applies a model's chat template and tokenizes the prompt. It is safe to call from many threads.
 
@@ -50,6 +62,9 @@ class ChatTokenizer:
         chat_template: The template's source, or several by name, such as "default" and "tool_use".
         special_tokens: The tokens that the template may name, such as `{"bos_token": "<s>"}`.
         history_bytes: The cap on what is kept of recent conversations. 0 turns it off.
+        sanitize_control_tokens: The default for that argument of `apply_chat_template`.
+        chat_control_tokens: The added tokens that it covers, beside the special ones. By default they are
+            those that the template spells.
 
     Example:
         >>> chat = ChatTokenizer.from_pretrained("Qwen/Qwen3-8B")
@@ -63,6 +78,8 @@ class ChatTokenizer:
         chat_template: str | Mapping[str, str],
         special_tokens: Mapping[str, Any] | None = None,
         history_bytes: int = HISTORY_BYTES,
+        sanitize_control_tokens: bool = False,
+        chat_control_tokens: Sequence[str] | None = None,
     ) -> None:
         if history_bytes < 0:
             raise ValueError(f"history_bytes must not be negative, and is {history_bytes}")
@@ -72,6 +89,8 @@ class ChatTokenizer:
         )
         self._special_tokens = plain(special_tokens or {})
         self._turns = RecentTurns(history_bytes)
+        listed = None if chat_control_tokens is None else tuple(chat_control_tokens)
+        self._sanitizing = sanitize_control_tokens, listed
         self._tools: weakref.WeakValueDictionary[bytes, Tools] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -95,18 +114,16 @@ class ChatTokenizer:
 
         Raises:
             TokenizerFileError: The files are missing or broken, or the model has no chat template.
-            UnsupportedChat: The model has transformers encode control tokens in messages as plain text.
             DeviceError: A GPU was asked for and cannot be used.
         """
         files = read_chat_files(name_or_folder, revision, token)
         if not (chat_template or files.templates):
             raise TokenizerFileError(f"{name_or_folder} has no chat template: give one as `chat_template`")
-        if files.sanitizes:
-            raise UnsupportedChat(f"{name_or_folder} sets `sanitize_control_tokens`, which is not supported")
         tokenizer = Tokenizer.from_pretrained(
             name_or_folder, device, revision=revision, token=token, **settings
         )
-        return cls(tokenizer, chat_template or files.templates, files.special_tokens, history_bytes)
+        templates, sanitizing = chat_template or files.templates, (files.sanitizes, files.control_tokens)
+        return cls(tokenizer, templates, files.special_tokens, history_bytes, *sanitizing)
 
     def apply_chat_template(
         self,
@@ -115,6 +132,7 @@ class ChatTokenizer:
         add_generation_prompt: bool = False,
         *,
         namespace: str = "",
+        sanitize_control_tokens: bool | None = None,
         **template_arguments: Any,
     ) -> Ids:
         """Render a conversation and encode the prompt.
@@ -124,6 +142,8 @@ class ChatTokenizer:
             tools: JSON schemas, or Python functions if transformers is installed.
             add_generation_prompt: End with the opening of the assistant's turn.
             namespace: Conversations in different namespaces share nothing. Give each tenant its own.
+            sanitize_control_tokens: Encode the control tokens in the messages, tools and template arguments
+                as ordinary text. The default is that of the model's tokenizer_config.json.
             **template_arguments: Variables for the template, such as `enable_thinking` or `documents`.
                 `chat_template` is the name or the source of another template.
 
@@ -135,10 +155,20 @@ class ChatTokenizer:
             UnsupportedChat: The template or an option cannot be reproduced exactly, or the template fails
                 with an error other than its own `raise_exception`. It is a kind of `InputError`.
         """
-        prompt = self.render(
-            messages, tools, add_generation_prompt, namespace=namespace, **template_arguments
+        sanitizes = self._sanitizing[0] if sanitize_control_tokens is None else sanitize_control_tokens
+        prompt = self._prompt(
+            messages, tools, add_generation_prompt, namespace, template_arguments, sanitizes
         )
-        return self.tokenizer.encode(prompt, False, namespace=namespace)
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False, namespace=namespace)
+        if not sanitizes:
+            return encode(prompt)
+        spellings = self.tokenizer.model.spellings
+        for private, mark in zip(PRIVATE_MARKS, (OPENING, CLOSING), strict=True):
+            prompt = prompt.replace(private.encode(), mark)
+        for token in spellings.inevitable if OPENING in prompt else ():
+            if OPENING + token.encode() + CLOSING in prompt:
+                raise InputError(f"cannot sanitize {token!r}: the tokenizer gives it for ordinary text too")
+        return spellings.encode(encode, prompt)
 
     def render(
         self,
@@ -149,22 +179,40 @@ class ChatTokenizer:
         namespace: str = "",
         **template_arguments: Any,
     ) -> bytes:
-        """Return the prompt that `apply_chat_template` encodes, in UTF-8. The arguments are the same."""
+        """Return the prompt that `apply_chat_template` encodes, in UTF-8. The arguments are the same.
+
+        A text cannot show which tokens are sanitized, so `sanitize_control_tokens` is refused here.
+        """
+        if template_arguments.pop("sanitize_control_tokens", None):
+            raise UnsupportedChat("sanitize_control_tokens=True gives ids only: use `apply_chat_template`")
+        return self._prompt(messages, tools, add_generation_prompt, namespace, template_arguments, False)
+
+    def _prompt(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None,
+        add_generation_prompt: bool,
+        namespace: str,
+        template_arguments: dict[str, Any],
+        sanitizes: bool,
+    ) -> bytes:
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("messages must be a list with at least one message")
         for option in _IDLE_OPTIONS.keys() & template_arguments.keys():
             if (value := template_arguments.pop(option)) not in _IDLE_OPTIONS[option]:
                 raise UnsupportedChat(f"{option}={value!r} is not supported")
         source = self._source(template_arguments.pop("chat_template", None), tools is not None)
-        variables = {
-            "documents": None,
-            **self._special_tokens,
-            **plain(template_arguments),
-            "add_generation_prompt": add_generation_prompt,
-        }
         try:
+            template, marked = _compiled(source), self._marker(source).marked if sanitizes else _unchanged
+            variables = {
+                "documents": None,
+                **self._special_tokens,
+                **marked(plain(template_arguments)),
+                "add_generation_prompt": add_generation_prompt,
+            }
+            scope = namespace, template.number, bool(sanitizes)
             return self._render(
-                _compiled(source), messages, self._parsed(tools, namespace), variables, namespace
+                template, messages, self._parsed(tools, scope, marked), variables, scope, marked
             )
         except Refusal as refusal:
             raise InputError(refusal.message) from None
@@ -172,6 +220,9 @@ class ChatTokenizer:
             raise UnsupportedChat(
                 f"{reason}: {reason.__cause__}" if reason.__cause__ else str(reason)
             ) from None
+
+    def _marker(self, source: str) -> TokenMarker:
+        return _marker(source, self.tokenizer.model.spellings, self._sanitizing[1])
 
     def _source(self, chosen: str | None, has_tools: bool) -> str:
         if chosen is not None:
@@ -181,13 +232,17 @@ class ChatTokenizer:
             raise InputError(f"choose a template with `chat_template`, from {sorted(self._templates)}")
         return self._templates[name]
 
-    def _parsed(self, tools: Sequence[Any] | None, namespace: str) -> Tools | None:
+    def _parsed(self, tools: Sequence[Any] | None, scope: Hashable, marked: _Mark) -> Tools | None:
         if tools is None:
             return None
         schemas = [tool_schema(tool) for tool in tools]
-        (key,) = snapshots([(namespace, schemas)])
+        (key,) = snapshots([(scope, schemas)])
         if (parsed := self._tools.get(key)) is None:
-            parsed = self._tools[key] = Tools(plain(schemas), verbatim=True)
+            shown = [  # like transformers, this trusts the caller's own functions
+                marked(schema) if isinstance(tool, dict) else schema
+                for tool, schema in zip(tools, plain(schemas), strict=True)
+            ]
+            parsed = self._tools[key] = Tools(shown, verbatim=True)
         return parsed
 
     def _shown(self, messages: Sequence[Any]) -> list[Message]:
@@ -200,18 +255,23 @@ class ChatTokenizer:
         messages: Sequence[Any],
         tools: Tools | None,
         variables: dict[str, Any],
-        namespace: str,
+        scope: Hashable,
+        marked: _Mark,
     ) -> bytes:
-        def load(start: int, stop: int) -> list[Message]:
-            return self._shown(messages[start:stop])
+        """Render with the help of the earlier turns that had the same `scope`."""
 
-        key = snapshots([(namespace, template.number), *messages])
+        def load(start: int, stop: int) -> list[Message]:
+            return marked(self._shown(messages[start:stop]))
+
+        key = snapshots([scope, *messages])
         earlier, shared = self._turns.find(key)
         variables["messages"] = Messages(Conversation(load, shared, load(shared, len(messages)), shared))
         variables["tools"] = None if tools is None else tools.shown
         output = template.render(variables, None, tools, earlier.output if earlier else NOTHING)
         self._turns.add(key, output, tools, earlier, shared)
-        return Spans(b"", output.sections).text()
+        if has_marks(prompt := Spans(b"", output.sections).text()):  # the frontend's marks are surrogates
+            raise InputError("The prompt has a lone surrogate, which is not valid text.")
+        return prompt
 
     def close(self) -> None:
         """Forget all conversations, and close the tokenizer."""
@@ -225,4 +285,5 @@ class ChatTokenizer:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.tokenizer, self._templates, self._special_tokens, self._turns.capacity)
+        arguments = self.tokenizer, self._templates, self._special_tokens, self._turns.capacity
+        return type(self), (*arguments, *self._sanitizing)

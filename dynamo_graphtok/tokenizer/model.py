@@ -20,6 +20,7 @@ from .cpu import CpuEngine, FastEngine, FastSetup, ReferenceEngine, check_vocabu
 from .cuts import Cuts
 from .decoding import Decoder
 from .hard_strings import hard_strings
+from .marks import AddedSpellings
 from .memory import trim_heap
 from .pipeline import Pipeline
 from .reference import HuggingFaceReference, Reference, SpecialIds
@@ -117,6 +118,11 @@ class TokenizerModel:
         """Turns ids into text. Its first use builds its tables, in about a third of a second."""
         return Decoder(self.reference)
 
+    @functools.cached_property
+    def spellings(self) -> AddedSpellings:
+        """Encodes added tokens as ordinary text."""
+        return AddedSpellings(self.reference)
+
     @property
     def is_loading(self) -> bool:
         """Whether fastokens is still being loaded or checked, so that `cpu` would have to wait."""
@@ -133,7 +139,7 @@ class TokenizerModel:
     def _choose_cpu(self) -> CpuEngine:
         """Check fastokens on the probes. If it passes, few texts need the reference, so that is unloaded."""
         if self._fastokens and self.spec and self.cuts:
-            probes, _ = self.probes, self.decoder  # made now, while the reference is loaded
+            probes, *_ = self.probes, self.decoder, self.spellings  # made now, while the reference is loaded
             try:
                 check_vocabulary(self.spec)
                 engine = FastEngine(self._fastokens.result(), self._setup, self.reference, self.cuts)

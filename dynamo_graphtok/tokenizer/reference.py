@@ -82,6 +82,18 @@ class HuggingFaceReference:
         (encoding,) = self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return np.array(encoding.ids, np.uint32)
 
+    def added_tokens(self) -> dict[str, tuple[int, bool]]:
+        """The id of each added token, and whether it is special."""
+        tokens = self.library.get_added_tokens_decoder()
+        return {token.content: (index, token.special) for index, token in tokens.items()}
+
+    def encode_ordinary(self, text: str) -> Ids:
+        """Encode a text in which no added token is recognised, special or not."""
+        normalizer, splitter, model = self.library.normalizer, self.library.pre_tokenizer, self.library.model
+        text = normalizer.normalize_str(text) if normalizer else text
+        pieces = [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        return np.array([token.id for piece in pieces for token in model.tokenize(piece)], np.uint32)
+
     def decode(self, ids: Ids) -> str:
         return self.library.decode(ids.tolist(), skip_special_tokens=False)
 
@@ -174,6 +186,14 @@ class TiktokenReference:
             return self._encode(self.library, text)
         except ValueError:
             return self._encode(self._for_long_spaces, text)
+
+    def added_tokens(self) -> dict[str, tuple[int, bool]]:
+        """The id of each special token, and that it is one."""
+        return {text: (index, True) for text, index in self.library._special_tokens.items()}
+
+    def encode_ordinary(self, text: str) -> Ids:
+        """Encode a text in which no special token is recognised."""
+        return np.array(self.library.encode_ordinary(text), np.uint32)
 
     def _encode(self, encoding: tiktoken.Encoding, text: str) -> Ids:
         return encoding.encode_to_numpy(text, allowed_special=self._special, disallowed_special=()).copy()

@@ -23,6 +23,8 @@ import orjson
 
 from dynamo_graphtok.errors import InputError
 
+from .marks import CLOSING, OPENING, has_marks
+
 # A row of a section's table stands for some literal bytes and the range of the body that follows them:
 #   literal_end  where those bytes end in `Section.literals`
 #   start        where the range starts, counted from `Spans.origin`; plus VERBATIM if its escapes stay
@@ -180,11 +182,17 @@ class Spans(NamedTuple):
     sections: Sequence[Section]
     origin: int = 0
     drop_nul: bool = False  # leave U+0000 out of the text, whether a literal or an escape has it
+    marked: bool = False  # the literals may hold the marks of `marks.py`
 
     @property
     def size(self) -> int:
         """An upper bound on the text's bytes: undoing an escape only shortens it."""
         return sum(section.size for section in self.sections)
+
+    def count_marks(self) -> int:
+        """Return the number of marks in the literals."""
+        texts = [each.literals for each in self.sections if self.marked and has_marks(each.literals)]
+        return sum([text.count(OPENING) + text.count(CLOSING) for text in texts])
 
     def source(self) -> memoryview:
         """Return the part of the body that the ranges lie in. Raises `ValueError` if it ends too soon."""
@@ -207,6 +215,17 @@ class Spans(NamedTuple):
         """
         source = self.source()
         return self.join([part for each in self.sections for part in each.parts(source, 0, each.size)])
+
+    def text_from(self, index: int, position: int, size: int) -> bytes:
+        """Assemble `size` bytes from a boundary in section `index` on, or all the rest if that is less."""
+        source, text = self.source(), b""
+        for section in self.sections[index:]:
+            while position < section.size and len(text) < size:
+                end = section.boundary(source, position + size)
+                text += self.join(section.parts(source, position, end))
+                position = end
+            position = 0
+        return text[:size]
 
     def tail(self, size: int) -> bytes:
         """Assemble the text's last `size` bytes, or all of a shorter text. It may start in a character."""

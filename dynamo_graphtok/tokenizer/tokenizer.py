@@ -63,7 +63,7 @@ class Tokenizer(Detokenizer):
     ) -> None:
         self.model, self.reference, self._options = model, model.reference, options
         self.engines = Dispatcher(model, options, open_gpu)
-        self._spans = SpanEncoder(self.engines)
+        self._spans = SpanEncoder(self.engines, model)
         self._cached = self._new_cache()
         self._monitor = Monitor(model, self.engines, options.verify_share, self._drop_cache, start_verifier)
         self.observers = self._monitor.observers  # each is called with every text's `Encoded`, on its thread

@@ -7,7 +7,7 @@ from typing import Any
 
 from dynamo_graphtok.tokenizer.spans import Section
 
-from .ranges.body import MARK, SharedText
+from .ranges.body import MARK, SharedText, literal
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _SHORTEST_SHARED = 512  # shorter text is cheaper to copy than to give a section of its own
@@ -70,7 +70,7 @@ class Tools:
         if type(value) is not str or len(value) < _SHORTEST_SHARED or MARK in value:
             return value
         number = -next(_numbers)
-        self.texts[number] = SharedText(value, Section.of(value.encode()))
+        self.texts[number] = SharedText(value, Section.of(literal(value)))
         return f"{MARK}{number}{MARK}"
 
 
@@ -96,4 +96,6 @@ def _memory(roots: Iterable[Any]) -> int:
                 pending += itertools.chain.from_iterable(value.copy().items())  # a thread may add to it
             elif isinstance(value, list | tuple):
                 pending += value
+            elif isinstance(value, Tools):
+                pending.append(vars(value))
     return sum(map(sys.getsizeof, seen.values()))

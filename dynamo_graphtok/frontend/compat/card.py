@@ -28,6 +28,8 @@ class Card:
     tokenizer_checksum: str
     template: str
     template_tokens: dict[str, str | None]
+    chat_control_tokens: list[str] | None  # this and the next are transformers' settings
+    sanitize_control_tokens: bool
     eos_ids: list[int]
     added_ids: dict[str, int]
     runtime: dict[str, Any]
@@ -72,6 +74,8 @@ def read_card(published: Any) -> Card:
         tokenizer_checksum=repr((tokenizer["checksum"], configured, named)),
         template=native or _template(card, settings),
         template_tokens=tokens,
+        chat_control_tokens=settings.get("chat_control_tokens"),
+        sanitize_control_tokens=bool(settings.get("sanitize_control_tokens")),
         eos_ids=_eos_ids(folder, config, added_ids.get(tokens["eos_token"] or "")),
         added_ids=added_ids,
         runtime=runtime,

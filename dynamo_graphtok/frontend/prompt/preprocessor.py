@@ -65,7 +65,9 @@ class Preprocessor:
     ) -> tuple[dict[str, Any], ReplyReader]:
         """Return the worker's request and its reply's reader. Raises `HandOver` if only stock can."""
         # Stock routes by an image's content, but its parsers change the arguments of calls.
-        takes_images = turn.toolset.functions and not self.card.decodes_media and not self.template.boundary
+        takes_images = (
+            turn.toolset.functions and not self.card.decodes_media and not self.template.is_piecewise
+        )
         if turn.messages.has_media and not takes_images:
             raise HandOver("media")
         if self.switches.records_requests:

@@ -1,6 +1,5 @@
 """From a request's body to its prompt's ids, skipping all that an earlier turn has already parsed."""
 
-import dataclasses
 import functools
 import re
 import time
@@ -11,12 +10,10 @@ import msgspec
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from dynamo_graphtok.chat.rendering import Body, ChatTemplate, Tools
-from dynamo_graphtok.chat.rendering.dynamo.layouts.piecewise import without_boundaries
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.spans import Section, Spans
 from dynamo_graphtok.tokenizer.stats import Encoded
-from dynamo_graphtok.tokenizer.text import ID_BYTES
 
 from ..apis.base import Api, ApiRequest, Toolset
 from ..apis.checks import check_tools
@@ -196,7 +193,9 @@ class Turn:
     def image_fields(self, prompt: TokenizedPrompt) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `images.image_fields` does. This reads the whole conversation."""
         messages = self._text.resolve(self.messages[:])
-        return image_fields(self.messages.elements_from(0), messages, prompt.spans.text().decode())
+        return image_fields(
+            self.messages.elements_from(0), messages, prompt.spans.text().decode(errors="ignore")
+        )
 
     async def tokenize(
         self,
@@ -221,7 +220,7 @@ class Turn:
         seconds, spans = time.perf_counter() - start, rendering.spans(self._text)
         plainly = functools.partial(plain_prompt, self._api, self._switches, template, options)
         if not tokenizer.trusts_spans:  # the shadow verifier has found a plan that was wrong
-            spans, earlier = Spans(b"", [Section.of(plainly(self._body))]), None
+            spans, earlier = Spans(b"", [Section.of(plainly(self._body))], marked=True), None
         try:
             ids, encoded, memo = await tokenizer.encode_spans_async(
                 spans,
@@ -232,8 +231,5 @@ class Turn:
             tail = spans.tail(_TAIL_BYTES).decode(errors="ignore")
         except InputError as error:
             raise Refusal(400, str(error)) from None
-        if template.boundary and (boundary := tokenizer.token_to_id(template.boundary)) is not None:
-            ids = without_boundaries(ids, boundary)
-            encoded = dataclasses.replace(encoded, tokens=len(ids) // ID_BYTES)
         self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
         return TokenizedPrompt(ids, tail, encoded, seconds, spans)

@@ -26,12 +26,12 @@ _SHORT = 300  # characters that a plain loop splits sooner than numpy starts
 _BLOCK = 64 << 10  # characters whose arrays stay in the CPU's cache
 
 
-def _longest_of(texts: list[str]) -> str:
+def longest_of(texts: list[str]) -> str:
     """A regex for the longest of some sorted texts. It is shaped as a trie, so its time is linear."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     rests = [text[len(shared) :] for text in texts if text != shared]
     branches = "|".join(
-        _longest_of(list(group)) for _, group in itertools.groupby(rests, lambda rest: rest[0])
+        longest_of(list(group)) for _, group in itertools.groupby(rests, lambda rest: rest[0])
     )
     return re.escape(shared) + (f"(?:{branches}){'?' * (len(rests) < len(texts))}" if rests else "")
 
@@ -55,7 +55,7 @@ class Presplitter:
         self._marks_pieces = marks_pieces
         self._encode_segments = encode_segments
         self._tokens = {token.text.decode(): token for token in pipeline.added}
-        self._split = re.compile(f"({_longest_of(sorted(self._tokens))})").split if self._tokens else None
+        self._split = re.compile(f"({longest_of(sorted(self._tokens))})").split if self._tokens else None
         self._spaces = (" ", SPACE_BAR) if pipeline.by_character else (" ",)
         self._nfc = normalizers.NFC().normalize_str
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..marks import CLOSING, OPENING
 from ..spans import ROW, Spans
 
 UTF8, SPANS, CHARACTERS, BATCH = FORMS = ("utf8", "spans", "characters", "batch")  # as in graphs/encode.toml
@@ -51,7 +52,9 @@ def pack_spans(spans: Spans) -> Packed:
         offset += len(literals)
     header = struct.pack(f"{4 + len(entries)}I", len(sections), offset, spans.drop_nul, 0, *entries)
     texts = [section.literals for section in sections]
-    return Packed(SPANS, [header, *tables, *texts, body], max(offset + len(body), units), units)
+    if marks := spans.count_marks():  # the kernels take both kinds for separators, which `CLOSING` is already
+        texts = [text.replace(OPENING, CLOSING) for text in texts]
+    return Packed(SPANS, [header, *tables, *texts, body], max(offset + len(body), units), units, marks)
 
 
 # CPython keeps a `str` as a header and then its code points. The header's `state` says how wide they are.

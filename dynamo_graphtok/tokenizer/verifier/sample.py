@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,12 +10,15 @@ from typing import NamedTuple
 from dynamo_graphtok.errors import InputError
 
 from ..cache.overlap import common_start
+from ..marks import AddedSpellings
 from ..reference import Reference
 from ..spans import Spans
 from ..text import Ids, first_difference
 
 # Gives a prompt's text from a request's body, or None to leave that comparison out. It must be picklable.
 Recompute = Callable[[bytes], str | bytes | None]
+
+_spellings = functools.lru_cache(1)(AddedSpellings)
 
 
 class Verdict(NamedTuple):
@@ -36,8 +40,12 @@ class LiveSample(NamedTuple):
             text = self.text.text() if isinstance(self.text, Spans) else self.text
         except InputError:
             return Verdict(0)
-        # Invalid UTF-8 that an engine let through shows as a difference.
-        expected = reference.encode(text if isinstance(text, str) else text.decode(errors="replace"))
+
+        def encode(piece: str | bytes) -> Ids:  # invalid UTF-8 that an engine let through makes a difference
+            return reference.encode(piece if isinstance(piece, str) else piece.decode(errors="replace"))
+
+        is_marked = isinstance(self.text, Spans) and self.text.marked
+        expected = _spellings(reference).encode(encode, _as_bytes(text)) if is_marked else encode(text)
         verdict = Verdict(first_difference(self.ids, expected))
         if self.recompute is None or not isinstance(self.text, Spans) or isinstance(text, str):
             return verdict

@@ -3,18 +3,22 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from dynamo_graphtok.tokenizer.marks import AddedSpellings
 from dynamo_graphtok.tokenizer.spans import Section, Spans
 
-from ..compiler.template import NOTHING, Template, TemplateOutput
+from ...outcomes import Refusal
+from ..compiler.template import DYNAMO, NOTHING, Template, TemplateOutput
+from ..control_tokens import control_tokens
 from ..ranges.body import Body
 from ..resume.conversation import Message, Messages
 from ..tools import Tools
 from .habits import TemplateHabits
 from .layouts import patched
 from .normalizer import MessageNormalizer
+from .sanitizer import ChangedMessages, Marked, Sanitizer
 
 _NO_ORIGINS = (0,)
 _SCHEMA_KEYS = ("description", "name", "schema", "strict")
@@ -25,14 +29,20 @@ class Rendering:
 
     Attributes:
         nbytes: The memory that it holds. Rendered tools are counted by their `Tools`.
+        marked: The messages whose control tokens are marked as text.
     """
 
-    __slots__ = ("nbytes", "normalizer", "origins", "output")
+    __slots__ = ("marked", "nbytes", "normalizer", "origins", "output")
 
     def __init__(
-        self, normalizer: MessageNormalizer, origins: Sequence[int], output: TemplateOutput, nbytes: int
+        self,
+        normalizer: MessageNormalizer,
+        origins: Sequence[int],
+        output: TemplateOutput,
+        nbytes: int,
+        marked: Marked,
     ) -> None:
-        self.normalizer, self.origins, self.output = normalizer, origins, output
+        self.normalizer, self.origins, self.output, self.marked = normalizer, origins, output, marked
         self.nbytes = nbytes + sys.getsizeof(self) + sys.getsizeof(output) + sys.getsizeof(origins)
 
     @property
@@ -52,7 +62,8 @@ class Rendering:
 
     def spans(self, body: Body | None = None) -> Spans:
         """Return the prompt, given the body that it was rendered with."""
-        return Spans(body.data, self.sections, body.origin) if body else Spans(b"", self.sections)
+        data, origin = (body.data, body.origin) if body else (b"", 0)
+        return Spans(data, self.sections, origin, marked=self.marked > Marked.NONE_FOUND)
 
     @property
     def prompt(self) -> bytes:
@@ -66,9 +77,12 @@ class ChatTemplate:
     Args:
         source: The template, in Jinja.
         tokens: The special tokens that it may name, such as `bos_token`.
+        controls: The tokens that are to be ordinary text in users' messages and tools' results.
+        sanitizes: What a request's `sanitize_control_tokens` is by default. True extends that to all of
+            a request, as in transformers, and False turns it off.
 
     Attributes:
-        boundary: A special token whose id must be removed from the prompt's, if any (`layouts.piecewise`).
+        is_piecewise: Whether the template itself keeps all texts apart (`layouts.piecewise`).
         reads_clock: Whether the same request may give another prompt at another time.
 
     Raises:
@@ -82,9 +96,16 @@ class ChatTemplate:
         b'<Hi><Hello>'
     """
 
-    def __init__(self, source: str, tokens: dict[str, str | None]) -> None:
-        self._source, self._tokens = source, tokens
-        self.boundary = tokens.get("graphtok_boundary")
+    def __init__(
+        self,
+        source: str,
+        tokens: dict[str, str | None],
+        controls: Sequence[str] = (),
+        sanitizes: bool | None = None,
+    ) -> None:
+        self._arguments = source, tuple(tokens.items()), tuple(controls), sanitizes
+        self._tokens, self._sanitizer, self._sanitizes = tokens, Sanitizer(controls), sanitizes
+        self.is_piecewise = "graphtok_boundary" in tokens
         self.reads_clock = "strftime_now" in source
         self._template = Template(source := patched(source.replace("\r\n", "\n")))
         self._normalizers = [
@@ -92,8 +113,18 @@ class ChatTemplate:
             for tools in (False, True)
         ]
 
+    def sanitizing(
+        self, spellings: AddedSpellings, listed: Collection[str] | None = None, default: bool | None = None
+    ) -> "ChatTemplate":
+        """Return this template with the control tokens of a tokenizer, and `default` as its `sanitizes`."""
+        source, tokens, *_ = self._arguments
+        found = control_tokens(DYNAMO.parse(source), spellings.is_special, listed)
+        return _made(
+            source, tokens, tuple(each for each in found if each not in spellings.inevitable), default
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._source, *self._tokens.items())
+        return _made, self._arguments
 
     def render(
         self,
@@ -114,7 +145,7 @@ class ChatTemplate:
             messages: In the format of chat completions. They are read by slices, and the first `shared` only
                 where the template needs them.
             tools: A `Tools` that is kept between requests is rendered once.
-            arguments: Further variables for the template.
+            arguments: Further variables for the template, and perhaps `sanitize_control_tokens`.
             add_generation_prompt: End with the opening of the assistant's turn.
             response_format: The request's. Only the layouts that Dynamo renders itself show it.
             tool_choice: The same.
@@ -128,7 +159,18 @@ class ChatTemplate:
         """
         tools = Tools(tools) if isinstance(tools, list) else tools
         normalizer = self._normalizers[bool(tools)]
-        if earlier is None or earlier.normalizer is not normalizer:
+        earlier = earlier if earlier and earlier.normalizer is normalizer else None
+        marked, earlier = self._to_mark(arguments, messages, body, earlier, shared)
+        sanitizer = self._sanitizer
+        if marked is Marked.UNTRUSTED:
+            messages = ChangedMessages(messages, lambda each: sanitizer.marked_if_untrusted(each, body))
+        elif marked is Marked.ALL:
+            messages = ChangedMessages(
+                messages, lambda each: sanitizer.marked(normalizer.with_calls_converted(each, body), body)
+            )
+            arguments, response_format = sanitizer.marked([arguments, response_format], None)
+            tools = tools and sanitizer.marked_tools(tools)
+        if earlier is None:
             conversation, origins = normalizer.conversation(messages, body, 0, _NO_ORIGINS)
         else:
             conversation, origins = normalizer.conversation(messages, body, shared, earlier.origins)
@@ -143,7 +185,33 @@ class ChatTemplate:
         }
         reused = earlier.output if earlier and conversation.shared else NOTHING
         output = self._template.render(variables, body, tools, reused)
-        return Rendering(normalizer, origins, output, output.nbytes(tools))
+        return Rendering(normalizer, origins, output, output.nbytes(tools), marked)
+
+    def _to_mark(
+        self,
+        arguments: Mapping[str, Any],
+        messages: Sequence[Message],
+        body: Body | None,
+        earlier: Rendering | None,
+        shared: int,
+    ) -> tuple[Marked, Rendering | None]:
+        """Decide which messages to mark. Return `earlier` too, unless its messages were treated otherwise."""
+        if (wanted := arguments.get("sanitize_control_tokens")) is None:
+            wanted = self._sanitizes
+        elif type(wanted) is not bool:
+            raise Refusal(400, "`sanitize_control_tokens` must be true, false or null.")
+        if self.is_piecewise:
+            return Marked.BY_TEMPLATE, earlier
+        before = earlier.marked if earlier else None
+        if wanted is not None:
+            marked = Marked.ALL if wanted else Marked.OFF
+            return marked, earlier if before is marked else None
+        if before is Marked.UNTRUSTED:
+            return before, earlier
+        if before is not Marked.NONE_FOUND:
+            earlier = None
+        new = messages[min(shared, earlier.origins[-1]) if earlier else 0 :]
+        return Marked.UNTRUSTED if self._sanitizer.finds_any(new, body) else Marked.NONE_FOUND, earlier
 
 
 def _in_dynamos_order(response_format: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,6 +222,6 @@ def _in_dynamos_order(response_format: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(16)
-def _unpickled(source: str, *tokens: tuple[str, str | None]) -> ChatTemplate:
-    """Compile a template once in each process that is sent it."""
-    return ChatTemplate(source, dict(tokens))
+def _made(source: str, tokens: tuple[tuple[str, str | None], ...], *rest: Any) -> ChatTemplate:
+    """Compile a template once in each process, however often it is sent there."""
+    return ChatTemplate(source, dict(tokens), *rest)

@@ -119,7 +119,7 @@ class TemplateHabits:
         conversation = Conversation(lambda start, stop: [], 0, messages, 0)
         variables = {**self._variables, "messages": Messages(conversation), "add_generation_prompt": prompt}
         with contextlib.suppress(Refusal):
-            return b"".join(
-                section.literals for section in self._template.render(variables).sections
-            ).decode()
+            return b"".join(section.literals for section in self._template.render(variables).sections).decode(
+                errors="ignore"
+            )
         return None

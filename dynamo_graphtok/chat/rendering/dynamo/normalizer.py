@@ -154,6 +154,11 @@ class MessageNormalizer:
             message["content"] = ""
         return message
 
+    def with_calls_converted(self, message: Message, body: Body | None) -> Message:
+        """Return a message with its calls' arguments in the form that the template takes."""
+        calls = message.get("tool_calls")
+        return {**message, "tool_calls": [self._call(call, body) for call in calls]} if calls else message
+
     def _call(self, call: dict[str, Any], body: Body | None) -> dict[str, Any]:
         """Return a call with its arguments in the form that the template takes."""
         if "function" not in call:

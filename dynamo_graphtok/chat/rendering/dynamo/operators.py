@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any, NoReturn
 
 from ...outcomes import HandOver, Refusal
-from ..ranges.body import MARK, resolved
+from ..ranges.body import MARK, TOKEN_MARKS, literal, resolved
 from ..resume.conversation import Messages
 
 
@@ -51,7 +51,8 @@ def unsupported(what: str) -> NoReturn:
 
 def rejected(why: str) -> NoReturn:
     """Refuse the request, because the template fails on it."""
-    raise Refusal(400, f"The model's chat template rejected the request: {resolved(why)}")
+    cause = literal(str(resolved(why))).decode(errors="ignore")  # without any marks
+    raise Refusal(400, f"The model's chat template rejected the request: {cause}")
 
 
 def kind(value: Any) -> str:
@@ -90,7 +91,7 @@ def _nested_text(value: Any) -> str:
     unsupported(f"the text of {kind(value)}")
 
 
-_NOT_PLAIN = re.compile(r"[^ !#-\[\]-~]")
+_NOT_PLAIN = re.compile(rf"[^ !#-\[\]-~{''.join(TOKEN_MARKS)}]")
 _ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t", "\0": r"\0"}
 _LETTERS_THAT_EXTEND = "\uff9e\uff9f"
 
@@ -162,7 +163,7 @@ def has_length(value: Any) -> bool:
 
 
 def add(left: Any, right: Any) -> Any:
-    if type(left) is str or type(right) is str:
+    if type(left) is str or type(right) is str or left is UNDEFINED or right is UNDEFINED:
         return joined((left, right))
     if is_list(left) and is_list(right):
         return Lazy([*left, *right])

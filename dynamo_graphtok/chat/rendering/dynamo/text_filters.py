@@ -6,12 +6,13 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from ..ranges.body import MARK, resolved
+from ..ranges.body import MARK, TOKEN_MARKS, resolved
 from ..ranges.trimming import around, escaped, stripped
 from ..resume.conversation import Messages
 from .operators import UNDEFINED, kind, text, unsupported
 
 _NEWLY_CASED = "\u019b\u0264\ua7d3\ua7d5"  # they got capitals after Unicode 15
+_BEYOND_ASCII = re.compile(f"[^\0-~{''.join(TOKEN_MARKS)}]+")  # an escaped mark would protect nothing
 
 
 def _plain(value: Any) -> Any:
@@ -29,14 +30,17 @@ def tojson(
 ) -> str:
     """Serialize as transformers does. Dynamo obeys only `indent`."""
     if ensure_ascii or indent is not None or separators or sort_keys:
-        return json.dumps(
+        written = json.dumps(
             resolved(value),
-            ensure_ascii=bool(ensure_ascii),
+            ensure_ascii=False,
             indent=indent,
             separators=separators or None,
             sort_keys=bool(sort_keys),
             allow_nan=False,
             default=lambda other: resolved(_plain(other)),
+        )
+        return (
+            _BEYOND_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], written) if ensure_ascii else written
         )
     written = _one_line_json(value)
     # Placeholders come through unharmed, and stand inside JSON strings.

@@ -10,6 +10,7 @@ A placeholder is a number between two lone surrogates. Valid JSON cannot spell o
 
 from __future__ import annotations
 
+import codecs
 import ctypes
 import re
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dynamo_graphtok.tokenizer.marks import CLOSING, OPENING
 from dynamo_graphtok.tokenizer.spans import VERBATIM, Section
 
 from ...outcomes import Refusal
@@ -33,6 +35,9 @@ LONGEST_ESCAPE = 6  # the bytes of `\u0041`
 
 # It finds every placeholder for a range, and at worst also digits between two other placeholders.
 RANGE = re.compile(f"{MARK}[0-9]+{MARK}")
+
+# The marks around a control token that is to be text (`control_tokens`), as two more lone surrogates.
+TOKEN_MARKS = OPENING.decode(errors="surrogateescape"), CLOSING.decode(errors="surrogateescape")
 
 _decode_text = msgspec.json.Decoder(str).decode
 
@@ -131,6 +136,21 @@ def _address(data: bytes | bytearray | memoryview | msgspec.Raw) -> int:
     address = buffer[0]
     _release_buffer(buffer)
     return address
+
+
+def _spell_marks(error: Any) -> tuple[bytes, int]:
+    surrogates = error.object[error.start : error.end]
+    if surrogates.strip("".join(TOKEN_MARKS)):
+        raise error
+    return surrogates.encode(errors="surrogateescape"), error.end
+
+
+codecs.register_error("graphtok_marks", _spell_marks)
+
+
+def literal(text: str) -> bytes:
+    """Encode text for a plan: as UTF-8 with the tokenizer's marks. Other surrogates raise `UnicodeError`."""
+    return text.encode("utf-8", "graphtok_marks")
 
 
 def bounds(number: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from dynamo_graphtok.tokenizer.spans import END, ROW, VERBATIM, Section
 
 from ...outcomes import Refusal
 from ..dynamo.operators import joined
-from .body import END_MASK, MARK, START_SHIFT, Body
+from .body import END_MASK, MARK, START_SHIFT, Body, literal
 
 Position = tuple[int, int]  # a section's number, and a size within it
 
@@ -72,10 +72,10 @@ class PlanWriter:
         self._literals, self._table = [], []
 
     def _convert_literals(self) -> list[Position]:
-        """Without a body there are no placeholders, and a surrogate must fail wherever it stands."""
+        """Without a body there are no placeholders, and their surrogates must fail like any other."""
         size, start, positions = self._sizes[0], 0, []
         for stop in (*self._marks, len(self.pending)):
-            self._literals.append(text := joined(self.pending[start:stop]).encode())
+            self._literals.append(text := literal(joined(self.pending[start:stop])))
             size, start = size + len(text), stop
             positions.append((len(self.sections), size))
         self._sizes = size, 0
@@ -83,7 +83,10 @@ class PlanWriter:
 
     def _convert(self, body: Body) -> list[Position]:
         parts = joined(self.pending).split(MARK)
-        literals = list(map(str.encode, parts[::2]))
+        try:
+            literals = list(map(str.encode, parts[::2]))
+        except UnicodeEncodeError:
+            literals = list(map(literal, parts[::2]))
         (literal_end, ranges), reach = self._sizes, self._reach
         positions: list[Position] = []
         rows: list[int] = []

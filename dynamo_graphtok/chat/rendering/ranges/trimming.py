@@ -4,6 +4,7 @@ Where that is not simple, the result is plain text, which is as right and only c
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -35,16 +36,16 @@ _MAYBE_UNUSUAL = re.compile(rb"\\[u/]")
 
 
 @functools.lru_cache(256)
-def _spellings(character: str) -> tuple[bytes, ...]:
-    """Return a character's spellings in JSON. Those of mixed case are left out: no white space has one."""
-    units = character.encode("utf-16-be")
-    found = [b"\\u" + units.hex("u", 2).replace("u", "\\u").encode()]
-    found.append(found[0].upper().replace(b"U", b"u"))
+def json_spellings(character: str) -> tuple[bytes, ...]:
+    """Return a character's spellings in JSON."""
+    escape = "\\u" + character.encode("utf-16-be").hex("u", 2).replace("u", "\\u")
+    cases = [each + each.upper() if each in "abcdef" else each for each in escape]
+    found = ["".join(each).encode() for each in itertools.product(*cases)]
     if character in _SHORT_ESCAPES:
         found.append(b"\\" + _SHORT_ESCAPES[character].encode())
     if character >= " " and character not in '"\\':
         found.append(character.encode())
-    return tuple(dict.fromkeys(found))
+    return tuple(found)
 
 
 def _any_of(spellings: list[bytes] | tuple[bytes, ...]) -> bytes:
@@ -62,7 +63,7 @@ class _Edges(NamedTuple):
 
 @functools.lru_cache(32)
 def _edges(characters: str) -> _Edges:
-    spellings = [spelling for character in set(characters) for spelling in _spellings(character)]
+    spellings = [spelling for character in set(characters) for spelling in json_spellings(character)]
     return _Edges(
         frozenset(spelling[0] for spelling in spellings),
         frozenset(spelling[-1] for spelling in spellings),
@@ -143,7 +144,7 @@ def around(value: str, needle: str, operation: Callable[[str], Any]) -> Any:
 
 @functools.lru_cache(32)
 def _pattern(needle: str) -> re.Pattern[bytes]:
-    return re.compile(b"".join(_any_of(_spellings(character)) for character in needle))
+    return re.compile(b"".join(_any_of(json_spellings(character)) for character in needle))
 
 
 def _exposed(body: Body, number: int, needle: str) -> str:

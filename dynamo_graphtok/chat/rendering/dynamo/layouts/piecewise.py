@@ -1,8 +1,7 @@
-"""Tokenize a prompt piece by piece, as Kimi K3 does, with a tokenizer that takes it whole.
+"""Tokenize a prompt piece by piece, as Kimi K3 does.
 
-K3 tokenizes each text on its own, and as ordinary text even where it spells a special token. A tokenizer does
-that at every special token. So the layout writes a boundary between pieces, which is a special token that it
-has no other use for, and the boundary's id is then removed from the result.
+K3 tokenizes each text on its own, and as ordinary text even where it spells a special token. So its layout
+writes a boundary between pieces, which is a mark that stands alone (`tokenizer/marks.py`).
 
 A special token's spelling inside a text is broken by a boundary too, between its last letter or digit and the
 punctuation after it. Kimi's pre-tokenizer splits there in any case, so the ids are those of ordinary text.
@@ -12,9 +11,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from ...ranges.body import resolved
+from ...ranges.body import TOKEN_MARKS, resolved
 from ..operators import unsupported
 
 _CONTROLS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
@@ -25,17 +22,10 @@ _WORD = re.compile(r"[A-Za-z0-9](?:.*[A-Za-z0-9])?", re.DOTALL)
 
 def piecewise_tokens(added: Collection[str]) -> dict[str, str]:
     """Return the variables that K3's layout needs, given the model's added tokens. Raises `HandOver`."""
-    spare = sorted(token for token in added if token not in _CONTROLS)
-    if not (spare and all(token in added for token in _CONTROLS) and all(map(_BREAKABLE.fullmatch, added))):
+    if not (all(token in added for token in _CONTROLS) and all(map(_BREAKABLE.fullmatch, added))):
         unsupported("special tokens other than Kimi K3's")
-    return {"graphtok_boundary": spare[0], "graphtok_specials": "|".join([*map(re.escape, added), _RESERVED])}
-
-
-def without_boundaries(ids: bytes, boundary: int) -> bytes:
-    """Remove the boundary's id from ids of little-endian uint32."""
-    array = np.frombuffer(ids, "<u4")
-    kept = array != boundary
-    return ids if kept.all() else array[kept].tobytes()
+    specials = "|".join([*map(re.escape, added), _RESERVED])
+    return {"graphtok_boundary": TOKEN_MARKS[1], "graphtok_specials": specials}
 
 
 def ordinary(text: str, specials: Any, boundary: str) -> str:
