@@ -25,6 +25,7 @@ _RESTARTED = "_GRAPHTOK_RESTARTED"
 _POLL_SECONDS = 0.1
 _SETTLED_SECONDS = 30  # a child that ends sooner has failed to start
 _FAILED_STARTS = 3
+_FIRST_PAUSE_SECONDS = 0.25
 CANNOT_START = 2  # an exit status that starting again would not cure
 
 
@@ -94,6 +95,24 @@ class Child:
         for callback in self.on_end:
             callback()
         return status
+
+
+class OptionalChild(Child):
+    """A child that the replicas can do without. It is started again however often it ends."""
+
+    async def supervise(self) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            status = await self._ended()
+            has_settled = time.monotonic() - self._started > _SETTLED_SECONDS
+            pause = _FIRST_PAUSE_SECONDS if has_settled else min(2 * pause, _SETTLED_SECONDS)
+            logger.warning("%s ended with status %d, and starts again in %g s", self._name, status, pause)
+            await asyncio.sleep(pause)
+            self._start()
+
+    async def stop(self) -> None:
+        self._process.kill()  # it may be hung, and has nothing to finish
+        await self._ended()
 
 
 @contextlib.asynccontextmanager

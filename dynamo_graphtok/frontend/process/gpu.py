@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 from dynamo_graphtok.errors import DeviceError
 from dynamo_graphtok.machine import gpu_name
@@ -21,14 +20,13 @@ from dynamo_graphtok.tokenizer.spec import Spec
 from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
 
 from ..options import FrontendOptions
-from .children import Child
+from .children import OptionalChild
 
 logger = logging.getLogger(__name__)
 
 GPU_MODULE = f"{__package__}.gpu_main"
 SILENT_SECONDS = 20  # after which the GPU process counts as hung
 _CHECK_SECONDS = 60
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # seconds before it is started again
 
 
 def gpu_problem(device: str) -> str:
@@ -44,8 +42,8 @@ def gpu_problem(device: str) -> str:
         return f"the driver could not be started: {error}"
 
 
-class GpuChild(Child):
-    """The GPU process. The replicas can do without it, so it is started again however often it ends.
+class GpuChild(OptionalChild):
+    """The GPU process.
 
     Attributes:
         channel: Replicas link to it through this socket, which outlasts each process.
@@ -62,23 +60,15 @@ class GpuChild(Child):
         }
         super().__init__("The GPU process", command, env, descriptors=[descriptor])
 
-    async def supervise(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            watching = asyncio.create_task(self._kill_when_silent())
-            try:
-                status = await self._ended()
-            finally:
-                watching.cancel()
-            has_settled = time.monotonic() - self._started > _LONGEST_PAUSE
-            pause = _FIRST_PAUSE if has_settled else min(2 * pause, _LONGEST_PAUSE)
-            logger.warning("%s ended with status %d, and starts again in %g s", self._name, status, pause)
-            await asyncio.sleep(pause)
-            self._start()
+    async def _ended(self) -> int:
+        watching = asyncio.create_task(self._kill_when_silent())
+        try:
+            return await super()._ended()
+        finally:
+            watching.cancel()
 
     async def stop(self) -> None:
-        self._process.kill()  # it may be hung, and has nothing to finish
-        await self._ended()
+        await super().stop()
         self.channel.close()
         self._far_end.close()
 

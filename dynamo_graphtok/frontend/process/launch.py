@@ -1,4 +1,4 @@
-"""Derive the command lines and environments of the replicas and the stock frontend from the user's."""
+"""Derive the command lines and environments of the supervisor's children from the user's."""
 
 import argparse
 import json
@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from ..handover.relay import LOOPBACK
 from .budget import ReplicaPlan
-from .children import Child
+from .children import Child, OptionalChild
+from .routing import PodRouting
 
 REPLICA_MODULE = "dynamo_graphtok.frontend"
 _ROLE = "_GRAPHTOK_ROLE"
@@ -56,6 +57,10 @@ class Commands:
     arguments: list[str]  # as given
     dynamo_arguments: list[str]
 
+    @property
+    def routing(self) -> PodRouting:
+        return PodRouting.read(self.config, self.dynamo_arguments)
+
     def on_loopback(self, port: int) -> list[str]:
         """Return Dynamo's arguments for a server on loopback."""
         parser = argparse.ArgumentParser(add_help=False)
@@ -65,8 +70,7 @@ class Commands:
         return [*kept, "--http-host", LOOPBACK, "--http-port", str(port)]
 
     def start_stock(self, port: int, cache_bytes: int, identity: dict[str, str]) -> Child:
-        module = f"{__package__}.direct_discovery" if identity else "dynamo.frontend"
-        command = [module, *self.on_loopback(port), "--no-serve-indexer"]
+        command = [f"{__package__}.member", *self.on_loopback(port)]
         # Its own tokenizer is slow, and only this cache of prefixes keeps a conversation's next turn cheap.
         env = {"DYN_TOKENIZER_CACHE_BYTES": str(cache_bytes)}
         # Otherwise glibc gives each request's large buffers back to the kernel, and faults them in again.
@@ -74,11 +78,17 @@ class Commands:
         env |= _without(*_PUBLIC.values(), *_FIXED_PORTS)
         return Child("The stock frontend", command, env | identity)
 
+    def start_indexer(self, identity: dict[str, str]) -> Child:
+        command = [f"{__package__}.indexer", *self.on_loopback(self.config.http_port)]  # it serves no HTTP
+        fixed = set(_FIXED_PORTS) - ({"DYN_TCP_RPC_PORT"} if self.config.serve_indexer else set())
+        env = {"DYN_RUNTIME_NUM_WORKER_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+        return Child("The KV indexer", command, env | _without(*_PUBLIC.values(), *fixed) | identity)
+
     def start_replica(self, plan: ReplicaPlan, role: Role, identity: dict[str, str]) -> Child:
         port = self.config.http_port + (0 if role.lane else role.index)
         command = [REPLICA_MODULE, *self.arguments]
         command += [f"--graphtok-{name.replace('_', '-')}={getattr(plan.options, name)}" for name in _PLANNED]
-        command += ["--http-port", str(port), *["--no-serve-indexer"] * bool(role.index)]
+        command += ["--http-port", str(port)]
         # The caches grow into fresh memory, and huge pages spare them most of the faults.
         env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **_thread_variables(plan)}
         env |= _without(*(_FIXED_PORTS if role.index else ())) | {_ROLE: json.dumps(asdict(role))}
@@ -95,7 +105,9 @@ def start_verifier(channel: int) -> Child:
         "MALLOC_ARENA_MAX": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    return Child("The verifier", [f"{__package__}.verifier", str(channel)], env, descriptors=[channel])
+    return OptionalChild(
+        "The verifier", [f"{__package__}.verifier", str(channel)], env, descriptors=[channel]
+    )
 
 
 def _thread_variables(plan: ReplicaPlan) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import importlib.metadata
 import inspect
 import logging
-import os
 import sys
 from types import ModuleType
 
@@ -69,8 +68,6 @@ def main() -> None:
         return dynamo.main()
     if config.http_port + (options.replicas or 1) > 1 << 16:
         option_parser().error("--graphtok-replicas takes ports beyond 65535")
-    if config.router_mode == "kv":  # so that the replicas and the stock frontend see each other's load
-        os.environ.setdefault("DYN_ROUTER_REPLICA_SYNC", "true")
     dynamo._raise_fd_limit()
     dynamo.dump_config(config.dump_config_to, config)
     commands = Commands(config, arguments, sys.argv[1:])
@@ -81,7 +78,7 @@ def main() -> None:
     if (no_gpu := gpu_problem(options.device)) and options.device.startswith("cuda"):
         logger.error("Cannot use --graphtok-device %s: %s", options.device, no_gpu)
         sys.exit(CANNOT_START)
-    file_discovery = config.discovery_backend == "file"
+    file_discovery = config.discovery_backend == "file" and not commands.routing.needs_hub
     plans = plan_replicas(options, read_limits(), file_discovery=file_discovery, has_gpu=not no_gpu)
     sizes = plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.queue_bytes
     logger.info(

@@ -25,13 +25,14 @@ from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
 from ..compat.card import Card
 from ..compat.switches import Switches
 from ..handover.relay import Upstream, reserve_port
+from ..models.index_outage import PatientRouter, PatientStock
 from ..models.peers import Peers, catch_up
 from ..options import FrontendOptions
 from ..server.http import Server
 from .children import CANNOT_START, is_restarted
-from .direct_discovery import bypass_proxy
 from .gpu import GpuAccess
 from .launch import Commands, Role, hide_public_variables
+from .member import join_pod
 from .shared_port import Intake, listening_socket
 from .verifier import shared_verifier
 
@@ -68,13 +69,13 @@ class Replica:
         )
         async with contextlib.AsyncExitStack() as stack:
 
-            def client(port: int) -> Upstream:
-                stack.push_async_callback((upstream := Upstream(port)).aclose)
+            def client(port: int, kind: type[Upstream] = Upstream) -> Upstream:
+                stack.push_async_callback((upstream := kind(port)).aclose)
                 return upstream
 
             self._dynamo = client(stack.enter_context(reserve_port()).getsockname()[1])
             self._peers = Peers(
-                client(role.stock_port),
+                client(role.stock_port, PatientStock),
                 [client(port) for index, port in enumerate(role.private_ports) if index != role.index],
                 client(role.supervisor_port) if role.supervisor_port else None,
                 counts_stock=not role.index and not role.supervisor_port,
@@ -107,14 +108,16 @@ class Replica:
         async def on_signal(_runtime: Any) -> None:
             self._ending.set()
 
-        with_hook = functools.partial(dynamo_main.EntrypointArgs, chat_engine_factory=server.models.factory)
+        async def factory(instance: Any, card: Any, router: Any) -> Any:
+            return await server.models.factory(instance, card, PatientRouter(router))
+
+        with_hook = functools.partial(dynamo_main.EntrypointArgs, chat_engine_factory=factory)
         vars(dynamo_main).update(
             make_engine=note_runtime, graceful_shutdown=on_signal, EntrypointArgs=with_hook
         )
         sys.argv[1:] = [*self._commands.on_loopback(self._dynamo.port), *_SMALLEST_TOKENIZER]
         hide_public_variables()
-        if self._commands.config.discovery_backend == "kubernetes":
-            bypass_proxy()
+        join_pod()
         running = asyncio.create_task(dynamo_main.async_main())
         running.add_done_callback(lambda _: self._ending.set())
         opening = asyncio.create_task(self._open(server, role))

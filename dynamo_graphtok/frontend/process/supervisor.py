@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import signal
 import socket
@@ -11,6 +12,8 @@ from functools import partial
 from aiohttp import web
 
 from ..compat.switches import Switches
+from ..discovery.hub import DiscoveryHub, EntryTest
+from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
 from ..models.peers import catch_up
 from ..stored.ring import ring_memory
@@ -18,8 +21,8 @@ from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
 from .gpu import GpuChild
 from .launch import Commands, Role, start_verifier
+from .member import ROUTER_SETTINGS
 from .overview import Overview
-from .pod_record import PodRecord, shared_record
 from .shared_port import SharedPort, listening_socket
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,8 @@ class Supervisor:
         self._no_gpu = no_gpu
         self._commands, self._plans, self._shares_port = commands, plans, shares_port
         self._switches = Switches.read(commands.config)
-        self._record: PodRecord | None = None
+        self._routing = commands.routing
+        self._hub: DiscoveryHub | None = None
         self._statuses: asyncio.Queue[int] = asyncio.Queue()
 
     async def run(self) -> int:
@@ -43,12 +47,8 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._statuses.put_nowait, 0)
         async with contextlib.AsyncExitStack() as stack:
-            if self._commands.config.discovery_backend == "kubernetes":
-                try:
-                    self._record = await stack.enter_async_context(shared_record())
-                except OSError as error:
-                    logger.error("%s", error)
-                    return CANNOT_START
+            if self._routing.needs_hub and not await self._open_hub(stack):
+                return await self._statuses.get()
             port = SharedPort(len(self._plans))
             await self._start(port, stack)
             if self._shares_port:
@@ -56,6 +56,22 @@ class Supervisor:
             status = await self._statuses.get()
             port.is_stopping = True
         return status
+
+    async def _open_hub(self, stack: contextlib.AsyncExitStack) -> bool:
+        """Wait until the hub has read the deployment's discovery. Returns False if the frontend is to end."""
+        try:
+            backend = open_backend(self._commands.config.discovery_backend)
+        except OSError as error:
+            logger.error("%s", error)
+            self._fail()
+            return False
+        self._hub = DiscoveryHub()
+        await self._hub.listen()
+        link = DiscoveryLink(self._hub, backend, self._routing.comes_in, self._routing.goes_out)
+        await stack.enter_async_context(link)
+        while not link.has_listed and self._statuses.empty():
+            await asyncio.sleep(0.02)
+        return self._statuses.empty()
 
     async def _start(self, port: SharedPort, stack: contextlib.AsyncExitStack) -> None:
         """Start the children. `stack` stops the replicas first, so that the rest serve them as they drain."""
@@ -75,9 +91,11 @@ class Supervisor:
             own_port = listener.sockets[0].getsockname()[1]
 
         start_stock = partial(self._commands.start_stock, stock.port, self._plans[0].stock_cache_bytes)
-        helpers = [self._in_pod(start_stock, "-graphtok-stock")]
+        helpers = [self._in_pod(start_stock)]
         helpers[0].on_end.append(partial(overview.ended, stock))
         helpers[0].on_restart = partial(catch_up, stock, replicas)
+        if self._routing.has_indexer:
+            helpers.append(self._in_pod(self._commands.start_indexer, self._routing.indexer_sees))
         near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         verifier = near.fileno()
         if self._plans[0].options.verify_share:
@@ -101,20 +119,18 @@ class Supervisor:
                 store,
                 gpu,
             )
-            # The first keeps the pod's own identity, under which it may serve the indexer.
-            child = self._in_pod(
-                partial(self._commands.start_replica, plan, role), f"-graphtok-{index}" * bool(index)
-            )
+            child = self._in_pod(partial(self._commands.start_replica, plan, role))
             child.on_end += [partial(port.ended, lane), partial(overview.ended, replicas[index])]
             children.append(child)
         await stack.enter_async_context(supervised(children, self._fail))
 
-    def _in_pod(self, start: Callable[[dict[str, str]], Child], suffix: str) -> Child:
-        """Start a Dynamo process. Under Kubernetes discovery, its name ends in `suffix`."""
-        if self._record is None:
+    def _in_pod(self, start: Callable[[dict[str, str]], Child], sees: EntryTest = lambda _: True) -> Child:
+        """Start a Dynamo process, on the hub if there is one."""
+        if self._hub is None:
             return start({})
-        child = start(self._record.variables(suffix))
-        child.on_end.append(partial(self._record.withdraw, suffix))
+        variables, withdraw = self._hub.admit(sees)
+        child = start(variables | {ROUTER_SETTINGS: json.dumps(self._routing.router_settings())})
+        child.on_end.append(withdraw)
         return child
 
     def _fail(self) -> None:

@@ -21,7 +21,7 @@ def test_a_pods_processes_share_its_record_and_see_each_others_load(mode, replic
         del cluster.env["DYN_ZMQ_BROKER_URL"]
         script = Script(range(1000, 2000), tokens_per_chunk=1, chunk_delay=1)
         cluster.scripted_worker(Model("m", folder("smollm2")), script=script, env=api.pod("worker", mode))
-        flags = ["--router-mode", "kv", "--graphtok-verify-share", "0"]
+        flags = ["--router-mode", "kv", "--router-replica-sync", "--graphtok-verify-share", "0"]
         proxy = {"HTTPS_PROXY": f"http://127.0.0.1:{free_ports()[0]}"}  # meant for downloads of models
         frontend = cluster.frontend(replicas=replicas, flags=flags, env=api.pod("frontend", mode) | proxy)
         cluster.wait_until(lambda: frontend.serves(["m"]), 300)
@@ -48,6 +48,6 @@ def test_a_pods_processes_share_its_record_and_see_each_others_load(mode, replic
 
         before = publishers()
         children = psutil.Process(frontend.process.pid).children()
-        next(each for each in children if "discovery" in each.cmdline()[2]).send_signal(signal.SIGKILL)
+        next(each for each in children if "member" in each.cmdline()[2]).send_signal(signal.SIGKILL)
         cluster.wait_until(lambda: len(publishers() & before) == replicas)
         assert "Traceback" not in frontend.process.log()

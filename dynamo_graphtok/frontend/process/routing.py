@@ -1,0 +1,67 @@
+"""Decide which of the KV router's state the pod's processes share, and which the whole deployment does."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..discovery.entries import Entry
+
+_GLOBAL_NAMESPACE = "dynamo"  # a frontend in it serves the models of all namespaces
+
+
+def _is_indexer(entry: Entry) -> bool:
+    return entry["type"] == "Endpoint" and entry["endpoint"].startswith("kv_indexer_")
+
+
+def _is_load_report(entry: Entry) -> bool:
+    return entry["type"] == "EventChannel" and entry["topic"] == "active_sequences_events"
+
+
+@dataclass(frozen=True)
+class PodRouting:
+    """By default the pod is one router, as a stock frontend is. Dynamo's flags reach across pods."""
+
+    config: Any  # Dynamo's FrontendConfig
+    has_indexer: bool  # whether one process keeps the KV index for all the others
+    shares_load: bool  # whether the routers report their requests to each other
+
+    @classmethod
+    def read(cls, config: Any, arguments: Sequence[str]) -> Self:
+        def is_given(setting: str) -> bool:
+            flag, variable = f"--no-{setting.replace('_', '-')}", f"DYN_{setting.upper()}"
+            return flag in arguments or variable in os.environ or setting in config._router_settings
+
+        is_kv = config.router_mode == "kv"
+        wants_indexer = not (config.use_remote_indexer or config.load_aware or is_given("use_remote_indexer"))
+        shares_load = config.router_replica_sync or not is_given("router_replica_sync")
+        return cls(config, is_kv and (wants_indexer or config.serve_indexer), is_kv and shares_load)
+
+    @property
+    def needs_hub(self) -> bool:
+        """Under Kubernetes it always does, since Dynamo allows a pod only one record."""
+        backend = self.config.discovery_backend
+        return backend == "kubernetes" or (self.config.router_mode == "kv" and backend != "mem")
+
+    def router_settings(self) -> dict[str, bool]:
+        """Return the settings of the routers in the replicas and the stock frontend."""
+        remote = {"use_remote_indexer": True, "serve_indexer": False, "enable_session_prefix_index": False}
+        return {"router_replica_sync": self.shares_load, **(remote if self.has_indexer else {})}
+
+    def comes_in(self, entry: Entry) -> bool:
+        return not (self.has_indexer and _is_indexer(entry))
+
+    def goes_out(self, entry: Entry) -> bool:
+        if _is_indexer(entry):
+            return bool(self.config.serve_indexer)
+        return self.config.router_replica_sync or not _is_load_report(entry)
+
+    def indexer_sees(self, entry: Entry) -> bool:
+        """It names an index after the first card that it finds, so that must not be a LoRA adapter's."""
+        if entry["type"] != "Model":
+            return not _is_load_report(entry)
+        if entry.get("model_suffix") or entry["card_json"].get("lora"):
+            return False
+        if prefix := self.config.namespace_prefix:
+            return prefix == _GLOBAL_NAMESPACE or entry["namespace"].startswith(prefix)
+        return (self.config.namespace or _GLOBAL_NAMESPACE) in (_GLOBAL_NAMESPACE, entry["namespace"])
