@@ -16,6 +16,15 @@ def _flag(default: Any, parse: Callable[[str], Any], text: str, **more: Any) -> 
     return field(default=default, metadata={"type": parse, "help": text, "more": more})
 
 
+SANITIZED = {"untrusted": None, "all": True, "off": False}  # as a request's `sanitize_control_tokens`
+
+
+def _sanitized(text: str) -> str:
+    if text not in SANITIZED:
+        raise argparse.ArgumentTypeError(f"give one of {', '.join(SANITIZED)}")
+    return text
+
+
 def _store_url(text: str) -> str:
     if text and not re.match(
         r"(valkeys?|rediss?|unix)://.", text
@@ -73,6 +82,11 @@ class FrontendOptions:
         100,
         values.number_between(0, 10_000),
         "longest wait for tokens after the first, so that they share a chunk",
+    )
+    sanitize_control_tokens: str = _flag(
+        "untrusted",
+        _sanitized,
+        "where control tokens are text: untrusted (users' messages and tools' results), all or off",
     )
     allow_untested_dynamo: bool = _flag(
         False, is_true, "start on a minor release of Dynamo that has not been tested", nargs="?", const=True

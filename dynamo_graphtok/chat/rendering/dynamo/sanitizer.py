@@ -50,6 +50,8 @@ class Sanitizer:
 
     def finds_any(self, messages: Sequence[Message], body: Body | None) -> bool:
         """Whether `marked` would change a message of a user or a tool."""
+        if not self._marker.tokens:
+            return False
         values = [value for each in messages if each["role"] in _UNTRUSTED for value in each.values()]
         text = "\0".join(["", *_texts(values, []), ""])
         if body is None or MARK not in text:
