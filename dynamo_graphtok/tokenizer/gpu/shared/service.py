@@ -30,10 +30,12 @@ from ..plan import Plan
 from ..replay import Replay
 from .messages import CELL, MESSAGE_BYTES, Offer, cells_for
 
-# Replays that start together overlap on the GPU, so each takes less of its time and of this process's.
-# A request that follows a pause starts at once.
-_ROUND_SECONDS = 1e-3
-_POLL_SECONDS = 30e-6  # Linux sleeps 50 µs longer, which makes it about the time of a replay
+# Replays that start together overlap, which halves their time on the GPU and this process's CPU time. So
+# under load, requests gather into rounds. With fewer than _BUSY_RATE a second, each starts at once.
+_BUSY_RATE = 500
+_ROUND_REQUESTS = 6
+_LONGEST_ROUND = 3e-3  # seconds
+_REPLAY_SECONDS = 150e-6  # about what one takes; a wait this short costs less as a spin than as a sleep
 _TICK_SECONDS = 0.1
 _STUCK_SECONDS = 120  # for building or freeing an engine
 
@@ -88,25 +90,26 @@ class GpuService:
         self._loader = ThreadPoolExecutor(1, "graphtok-load")
         self._loaded: dict[bytes, _Loaded] = {}  # only the loader's thread touches it
         self._chores: collections.deque[Future[None]] = collections.deque()  # of the loader, in order
-        self._chore_began = 0.0
+        self._chore_began = self._last_tick = self._round_seconds = 0.0
+        self._arrivals = 0  # since the last tick
 
     def run(self, on_tick: Callable[[], None]) -> NoReturn:
         """Serve, and call `on_tick` ten times a second. Raises `DeviceError` after telling the links."""
         try:
-            next_tick = 0.0
             while True:
                 self._read(0 if self._running else _TICK_SECONDS)
                 if self._waiting or self._running:
                     self._run_round()
-                if time.monotonic() > next_tick:
-                    next_tick = self._tick(on_tick)
+                if time.monotonic() > self._last_tick + _TICK_SECONDS:
+                    self._tick()
+                    on_tick()
         except DeviceError as error:
             for link in [*self._links.values()]:
                 _send(link.connection, error)
             raise
 
-    def _tick(self, on_tick: Callable[[], None]) -> float:
-        """Look for trouble, and return when to do so again."""
+    def _tick(self) -> None:
+        """Look for trouble, and fit the rounds to the load."""
         if self._tenancy and self._tenancy.is_intruded():
             raise GpuInUse("another process has started to use the GPU")
         now = time.monotonic()
@@ -115,8 +118,9 @@ class GpuService:
             self._chore_began = now
         if self._chores and now - self._chore_began > _STUCK_SECONDS:
             raise DeviceError(f"the driver did not answer within {_STUCK_SECONDS} s")
-        on_tick()
-        return now + _TICK_SECONDS
+        rate = self._arrivals / (now - self._last_tick)
+        self._round_seconds = min(_ROUND_REQUESTS / rate, _LONGEST_ROUND) if rate > _BUSY_RATE else 0.0
+        self._last_tick, self._arrivals = now, 0
 
     def _read(self, timeout: float) -> None:
         for descriptor, _ in self._poller.poll(timeout):
@@ -142,6 +146,7 @@ class GpuService:
             if not (fits and max(size, units) <= capacity <= engine.max_bytes):
                 break  # the kernels would reach outside this link's arena
             link.requests += 1
+            self._arrivals += 1
             placed = Placed(form, link.address + offset, size, capacity, units)
             self._waiting.setdefault(engine, collections.deque()).append((link, placed))
         self._poller.unregister(link.connection)
@@ -150,14 +155,16 @@ class GpuService:
         self._release_if_done(link)
 
     def _run_round(self) -> None:
-        """Answer what has been read, and let the next requests gather until the round's time is up."""
-        end, pause = time.monotonic() + _ROUND_SECONDS, _POLL_SECONDS
+        """Answer what has been read. Under load, then let the next requests gather."""
+        began = time.monotonic()
         while self._start_waiting():
-            time.sleep(pause)
-            pause = _POLL_SECONDS if self._collect() else 2 * pause
-            if time.monotonic() > end:
-                return
-        time.sleep(max(end - time.monotonic(), 0))
+            if (elapsed := time.monotonic() - began) > _LONGEST_ROUND:
+                return  # so that a slow replay holds up no later request
+            if self._round_seconds or elapsed > 2 * _REPLAY_SECONDS:
+                time.sleep(_REPLAY_SECONDS)
+            self._collect()
+        if (rest := began + self._round_seconds - time.monotonic()) > 0:
+            time.sleep(rest)
 
     def _start_waiting(self) -> bool:
         """Start what the slots have room for, and return whether anything runs."""
@@ -172,10 +179,9 @@ class GpuService:
                 del self._waiting[engine]
         return bool(self._running)
 
-    def _collect(self) -> bool:
-        """Answer for the replays that have ended, and return whether there were any."""
-        ended = [replay for replay in self._running if replay.poll()]
-        for replay in ended:
+    def _collect(self) -> None:
+        """Answer for the replays that have ended."""
+        for replay in [each for each in self._running if each.poll()]:
             link, placed = self._running.pop(replay)
             try:
                 result: int | Exception = replay.result()
@@ -184,7 +190,6 @@ class GpuService:
             _send(link.connection, (placed.address - link.address, result))
             link.requests -= 1
             self._release_if_done(link)
-        return bool(ended)
 
     def _release_if_done(self, link: _Served) -> None:
         """An arena stays pinned until the last of its replays has ended, even if its process has died."""
