@@ -38,7 +38,7 @@ class FrontendOptions:
     """The flags' values. One that is None is chosen to suit the machine."""
 
     device: str = _flag(
-        "auto", values.device, "auto, cpu, cuda or cuda:N; cuda refuses to start without the GPU"
+        "auto", values.device, "auto, cpu, cuda or cuda:N; auto takes only a GPU that nothing else uses"
     )
     replicas: int | None = _flag(
         None, values.count_between(1, 256), "processes, on consecutive ports from --http-port"
@@ -52,7 +52,7 @@ class FrontendOptions:
     history_bytes: int | None = _flag(
         None, values.size, "cache of parsed conversations per replica; 0 turns it off"
     )
-    gpu_memory_bytes: int = _flag(512 << 20, values.size, "GPU memory cap per tokenizer and replica")
+    gpu_memory_bytes: int = _flag(512 << 20, values.size, "GPU memory cap for each tokenizer")
     gpu_min_bytes: int | None = _flag(None, values.size, "shorter texts are encoded on the CPU")
     max_queue: int = _flag(
         1_000_000, values.count_between(1, 1_000_000), "requests that may wait for their ids; more get a 429"

@@ -25,7 +25,7 @@ spec:
                 - secretRef: {name: hf-token-secret}
               resources:
                 # The limits set the number of replicas and the size of their caches: see docs/operations.md.
-                # Four replicas take up to 4.1 GiB of a GPU, so one MIG slice or time-sliced share is enough.
+                # The pod takes about 1 GiB of a GPU, so one MIG slice or time-sliced share is enough.
                 limits: {cpu: "4", memory: 8Gi, nvidia.com/mig-1g.10gb: "1"}
               startupProbe:
                 httpGet: {path: /live, port: 8000}

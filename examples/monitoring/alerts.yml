@@ -40,10 +40,12 @@ groups:
           summary: "{{ $value }} of the replicas of {{ $labels.instance }} are not serving."
 
       - alert: GraphtokGpuFailed
-        expr: sum by (instance) (graphtok_gpu_failures_total) > 0
+        expr: >-
+          sum by (instance) (increase(graphtok_gpu_failures_total[15m])) > 0
+          or (sum by (instance) (graphtok_gpu_failures_total) > 0 unless on (instance) graphtok_engine{engine="gpu"} > 0)
         labels: {severity: warning}
         annotations:
-          summary: "A replica of {{ $labels.instance }} has moved to the CPU after a GPU fault. Restart it to use the GPU."
+          summary: "The GPU of {{ $labels.instance }} has failed. Requests use the CPU until it is back."
 
       - alert: GraphtokManyHandOvers
         expr: >-
