@@ -11,6 +11,7 @@ import numpy as np
 
 from dynamo_graphtok.errors import InputError
 
+from .rendering.continuation import tagged
 from .rendering.resume.conversation import Message
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -73,6 +74,23 @@ def shown_message(given: Any) -> Message:
         if field in message:
             return {"thinking": message[field], **message, "reasoning_content": message[field]}
     return message
+
+
+def continued_message(message: Message, field: str, source: str) -> tuple[Message, str]:
+    """Return a final message with the tag in `field`, and the text that the prompt must then hold."""
+    if (value := message.get(field)) is None:
+        raise InputError(f"continue_final_message is set, but the final message has no {field!r}")
+    fields = (
+        [each for each in _REASONING_FIELDS if message.get(each) == value]
+        if field in _REASONING_FIELDS
+        else [field]
+    )
+    if not any(each in source for each in fields):
+        raise InputError(f"continue_final_message is set, but the chat template does not read {field!r}")
+    changed = message | dict.fromkeys(fields, tagged(value))
+    return changed, value if isinstance(value, str) else [part["text"] for part in value if "text" in part][
+        -1
+    ]
 
 
 def tool_schema(tool: Any) -> Any:

@@ -18,18 +18,19 @@ from .files import read_chat_files
 from .outcomes import HandOver, Refusal
 from .recent import RecentTurns
 from .rendering.compiler.template import NOTHING, Template
+from .rendering.continuation import cut_at_tag
 from .rendering.control_tokens import PRIVATE_MARKS, TokenMarker, control_tokens
 from .rendering.resume.conversation import Conversation, Message, Messages
 from .rendering.tools import Tools
 from .rendering.transformers import TRANSFORMERS
-from .template_data import plain, shown_message, snapshots, tool_schema
+from .template_data import continued_message, plain, shown_message, snapshots, tool_schema
 
 HISTORY_BYTES = 512 << 20
 _Mark = Callable[[Any], Any]  # marks the control tokens in a value, or leaves it as it is
 
 # The options of transformers' method that are not reproduced, and the values with which they change nothing.
 _IDLE_OPTIONS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["continue_final_message", "padding", "truncation", "return_dict"], (False, None)),
+    **dict.fromkeys(["padding", "truncation", "return_dict"], (False, None)),
     "return_assistant_tokens_mask": (False, None),
     "max_length": (None,),
     "return_tensors": (None,),
@@ -145,7 +146,8 @@ class ChatTokenizer:
             sanitize_control_tokens: Encode the control tokens in the messages, tools and template arguments
                 as ordinary text. The default is that of the model's tokenizer_config.json.
             **template_arguments: Variables for the template, such as `enable_thinking` or `documents`.
-                `chat_template` is the name or the source of another template.
+                `chat_template` is the name or the source of another template. `continue_final_message` ends
+                the prompt inside the last message: in its content, or in the field that it names.
 
         Returns:
             The ids, in a `uint32` array that the caller owns.
@@ -201,18 +203,22 @@ class ChatTokenizer:
         for option in _IDLE_OPTIONS.keys() & template_arguments.keys():
             if (value := template_arguments.pop(option)) not in _IDLE_OPTIONS[option]:
                 raise UnsupportedChat(f"{option}={value!r} is not supported")
+        continued = template_arguments.pop("continue_final_message", False)
+        if continued and add_generation_prompt:
+            raise InputError("continue_final_message and add_generation_prompt exclude each other")
+        field = (continued if isinstance(continued, str) else "content") if continued else ""
         source = self._source(template_arguments.pop("chat_template", None), tools is not None)
         try:
-            template, marked = _compiled(source), self._marker(source).marked if sanitizes else _unchanged
+            marked = self._marker(source).marked if sanitizes else _unchanged
             variables = {
                 "documents": None,
                 **self._special_tokens,
                 **marked(plain(template_arguments)),
                 "add_generation_prompt": add_generation_prompt,
             }
-            scope = namespace, template.number, bool(sanitizes)
+            scope = namespace, _compiled(source).number, bool(sanitizes)
             return self._render(
-                template, messages, self._parsed(tools, scope, marked), variables, scope, marked
+                source, messages, self._parsed(tools, scope, marked), variables, scope, marked, field
             )
         except Refusal as refusal:
             raise InputError(refusal.message) from None
@@ -251,12 +257,13 @@ class ChatTokenizer:
 
     def _render(
         self,
-        template: Template,
+        source: str,
         messages: Sequence[Any],
         tools: Tools | None,
         variables: dict[str, Any],
         scope: Hashable,
         marked: _Mark,
+        continued: str,
     ) -> bytes:
         """Render with the help of the earlier turns that had the same `scope`."""
 
@@ -264,11 +271,20 @@ class ChatTokenizer:
             return marked(self._shown(messages[start:stop]))
 
         key = snapshots([scope, *messages])
+        key[-1] += continued.encode()  # a tagged message is another one
         earlier, shared = self._turns.find(key)
-        variables["messages"] = Messages(Conversation(load, shared, load(shared, len(messages)), shared))
+        shared = min(shared, len(messages) - bool(continued))
+        rest, needed = load(shared, len(messages)), ""
+        if continued:
+            rest[-1], needed = continued_message(rest[-1], continued, source)
+        variables["messages"] = Messages(Conversation(load, shared, rest, shared))
         variables["tools"] = None if tools is None else tools.shown
-        output = template.render(variables, None, tools, earlier.output if earlier else NOTHING)
+        output = _compiled(source).render(variables, None, tools, earlier.output if earlier else NOTHING)
         self._turns.add(key, output, tools, earlier, shared)
+        if continued:
+            if needed.strip().encode(errors="ignore") not in Spans(b"", output.sections).text():
+                raise InputError("continue_final_message is set, but the chat template changes that message")
+            output = cut_at_tag(output)
         if has_marks(prompt := Spans(b"", output.sections).text()):  # the frontend's marks are surrogates
             raise InputError("The prompt has a lone surrogate, which is not valid text.")
         return prompt

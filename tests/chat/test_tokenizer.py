@@ -209,6 +209,21 @@ def test_a_next_turn_reads_few_old_messages_and_only_in_its_namespace(ours, monk
         assert len(read) in counts
 
 
+@pytest.mark.parametrize("entry", SAMPLE)
+def test_a_final_message_is_continued(same, entry):
+    source, served = chosen(trl_templates(), entry)[1], 0
+    for final, field in (
+        *((says("assistant", text), True) for text in ("It is", "It is \n", "", parts("a", "b "), None)),
+        (says("assistant", "<think>So</think>It"), True),
+        (says("assistant", "", reasoning_content="So "), "reasoning_content"),
+        (says("assistant", "", reasoning="So"), "thinking"),
+    ):
+        for continued in (field, field, False):
+            served += same([ASK, ANSWER, ASK, final], chat_template=source, continue_final_message=continued)
+    assert served > 5
+    assert not same([ASK, ANSWER], continue_final_message=True, add_generation_prompt=True)
+
+
 def test_threads(ours, theirs):
     turns = [messages for seed in range(4) for messages in evolving(seed, 20)]
     with ThreadPoolExecutor(4) as pool:
@@ -243,7 +258,6 @@ def test_errors(ours):
         with pytest.raises(InputError, match=cause):
             ours.apply_chat_template(messages)
     for option, cause in (
-        ({"continue_final_message": True}, "continue_final_message"),
         ({"return_tensors": "pt"}, "return_tensors"),
         ({"chat_template": "{% filter upper %}a{% endfilter %}"}, "FilterBlock"),
         ({"chat_template": "{{ 1 + 'a' }}"}, "unsupported operand"),

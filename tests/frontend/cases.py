@@ -73,7 +73,6 @@ HANDED_OVER_WITH_IDS = [
     ("nvext_extra_fields", {"nvext": {"extra_fields": ["worker_id"], "cache_salt": "s"}}),
 ]
 HANDED_OVER = [
-    ("body", {"messages": [ASK, ANSWER], "continue_final_message": True, "add_generation_prompt": False}),
     ("body", {"nvext": {"annotations": ["formatted_prompt"]}}),
     ("body", {"nvext": {"token_data": [1, 2, 3]}}),
     ("media", {"messages": [says("user", [*parts("See"), IMAGE])]}),

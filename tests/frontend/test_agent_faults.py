@@ -14,10 +14,6 @@ from tests.support.pair import CHAT, QUIET, ask
 FILES = (CASES / name for name in ("agent_faults.jsonl", "session_faults.jsonl"))
 FAULTS = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
 PENDING = {
-    "results-out-of-order",
-    "prefill",
-    "kimi-foreign-ids",
-    "deepseek-think-left-open",
     "continued-answer-as-reasoning",
     "mistral-answer-without-think",
     "mistral-think-by-default",

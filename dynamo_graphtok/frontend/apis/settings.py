@@ -68,6 +68,7 @@ class Settings(Struct, kw_only=True):
 
     chat_template_args: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
     thinking: bool | dict[str, Any] | None = None
     thinking_token_budget: U32 | None = None

@@ -8,14 +8,6 @@ from .card import Card
 
 _SWITCHES = ("thinking", "enable_thinking", "thinking_mode")
 _MODES = {"enabled": True, "disabled": False}
-# Each family's switch for showing the reasoning of earlier questions too.
-KEEP_REASONING = {
-    "preserve_thinking": True,  # Qwen3.6, Gemma 4, Kimi K2.6
-    "keep_past_thinking": True,  # LFM2
-    "clear_thinking": False,  # GLM
-    "drop_thinking": False,  # DeepSeek
-    "truncate_history_thinking": False,  # Nemotron
-}
 # gpt-oss's template prints any effort, but the model knows only low, medium and high, and always reasons.
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 

@@ -54,6 +54,7 @@ class Preprocessor:
             settings.add_generation_prompt is not False,
             settings.response_format,
             settings.tool_choice,
+            bool(settings.continue_final_message),
         )
         prompt = await turn.tokenize(self.template, self.tokenizer, options)
         self.metrics.rendered(self.card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)

@@ -58,6 +58,7 @@ class RenderOptions(NamedTuple):
     add_generation_prompt: bool = True
     response_format: dict[str, Any] | None = None
     tool_choice: Any = None
+    continue_final_message: bool = False
 
 
 def plain_prompt(
@@ -78,6 +79,7 @@ def plain_prompt(
         offered,
         options.arguments,
         add_generation_prompt=options.add_generation_prompt,
+        continue_final_message=options.continue_final_message,
         response_format=options.response_format,
         tool_choice=options.tool_choice,
     ).prompt
@@ -211,6 +213,7 @@ class Turn:
             tools[-1].rendered if options.offers_tools and self.toolset.functions else None,
             options.arguments,
             add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
             response_format=options.response_format,
             tool_choice=options.tool_choice,
             body=self._text,

@@ -32,7 +32,7 @@ from .admission import Place, Queue
 from .gate import Gate
 
 _Result = TypeVar("_Result")
-_NOT_IN_A_HEADER = re.compile(r"[^\w.-]", re.ASCII)
+_NOT_IN_A_HEADER = re.compile(r"[^\w./+-]", re.ASCII)
 _LEFT_OUT_CHARACTERS = 512
 
 
@@ -55,18 +55,22 @@ def tokenized_headers(turn: Turn, prompt: TokenizedPrompt) -> dict[str, str]:
         "x-graphtok-engine": encoded.engine,
         "x-graphtok-tokenize-ms": f"{encoded.seconds * 1000:.3f}",
     }
-    return headers | _left_out_header(turn.toolset.left_out)
+    return (
+        headers
+        | _left_out_header(turn.toolset.left_out)
+        | _left_out_header(turn.request.left_out_files, "files")
+    )
 
 
 def _tenants(request: web.BaseRequest) -> Sequence[str]:
     return request.headers.getall(dynamo_headers.TENANT, ())
 
 
-def _left_out_header(types: tuple[str, ...]) -> dict[str, str]:
+def _left_out_header(types: Sequence[str], what: str = "tools") -> dict[str, str]:
     if not types:
         return {}
     names = ", ".join(_NOT_IN_A_HEADER.sub("_", name) for name in types)
-    return {"x-graphtok-tools-left-out": names[:_LEFT_OUT_CHARACTERS]}
+    return {f"x-graphtok-{what}-left-out": names[:_LEFT_OUT_CHARACTERS]}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dynamo_graphtok.local import Cluster, Model, Script
 from tests.frontend.apis import agent_cases as cases
 from tests.frontend.apis.agent_cases import ASK, READ, comparable, function, namespace, result, text, turn
 from tests.support.families import expected, folder, reference
-from tests.support.pair import ANTHROPIC, QUIET, RESPONSES, Pair, ask
+from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, Pair, ask
 
 # It shows all that a template is given, reasoning_content included.
 ECHO = (
@@ -41,6 +41,9 @@ def cluster_pair():
     models = [
         Model("qwen3", folder("qwen3"), structural_tag={"scope": "always"}, **parsers),
         Model("echo", folder("smollm2"), chat_template=ECHO, tool_call_parser="hermes"),
+        Model(
+            "switches", folder("smollm2"), chat_template=ECHO.rpartition("%}")[2] + "|{{ preserve_thinking }}"
+        ),
     ]
     with Cluster({**QUIET, "DYN_STRIP_ANTHROPIC_PREAMBLE": "1"}) as cluster:
         yield Pair(cluster, models)
@@ -227,6 +230,66 @@ def test_a_hosted_tool_is_left_out_unless_it_is_needed(pair, path, hosted, choic
     for body in ({"tools": [hosted]}, {"tools": tools, "tool_choice": choice}):
         answer = ask(pair.ours, path, {**BASE[path], **body})
         assert answer.status == 400 and f"hosted tool '{hosted['type']}'" in answer.text
+
+
+KEEP_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "ending"),
+    [
+        (ANTHROPIC, {"output_config": {"effort": "low"}}, "|||low|"),
+        (
+            ANTHROPIC,
+            {"output_config": {"effort": "low"}, "thinking": {"type": "disabled"}},
+            "False|False|disabled|none|",
+        ),
+        (ANTHROPIC, {"context_management": KEEP_ALL}, "||||True"),
+        (RESPONSES, {"reasoning": {"context": "all_turns"}}, "||||True"),
+        (CHAT, {"chat_template_kwargs": {"thinking_mode": "chat"}}, "False|False|disabled||"),
+    ],
+)
+def test_switches_for_thinking_reach_the_template(pair, path, body, ending):
+    body = {**BASE.get(path, BASE[ANTHROPIC]), **body, "model": "switches"}
+    answer, (request,) = pair.sent(pair.ours, path, body)
+    assert (reference("smollm2").decode(request["token_ids"]), answer.handover) == (ending, None)
+
+
+@pytest.mark.parametrize(
+    ("path", "final", "fields"),
+    [
+        (ANTHROPIC, turn("assistant", cases.thinking("Hm."), text("It is")), {}),
+        (CHAT, {"role": "assistant", "content": "It is"}, {"continue_final_message": True}),
+        (CHAT, {"role": "assistant", "content": "It is", "partial": True}, {}),
+    ],
+)
+def test_a_final_message_is_continued(pair, path, final, fields):
+    answer, (request,) = pair.sent(pair.ours, path, {**BASE[ANTHROPIC], "messages": [ASK, final], **fields})
+    assert reference("qwen3").decode(request["token_ids"], False).endswith("</think>\n\nIt is")
+    assert answer.handover is None
+
+
+PDF = {"filename": "a.pdf", "file_data": "data:application/pdf;base64,JVBERi0x"}
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "file"),
+    [
+        (ANTHROPIC, "messages", {"type": "document", "source": {"type": "url", "url": "a.pdf"}}),
+        (RESPONSES, "input", {"type": "input_file", **PDF}),
+        (CHAT, "messages", {"type": "file", "file": PDF}),
+    ],
+)
+def test_a_file_that_no_worker_can_read_is_named_on_every_turn(pair, path, name, file):
+    def header(elements):
+        answer = ask(pair.ours, path, {"model": "qwen3", "max_tokens": 9, name: elements})
+        assert (answer.status, answer.handover) == (200, None)
+        return answer.headers["x-graphtok-files-left-out"]
+
+    more = [{"role": "assistant", "content": cases.LONG}, ASK] * 4
+    for count in (0, 1, 2):
+        assert header([ASK, *more, turn("user", file), *more * count]) == "application/pdf"
+    assert header([ASK, *more]) is None
 
 
 def anthropic_reply(pair, stream, **request):

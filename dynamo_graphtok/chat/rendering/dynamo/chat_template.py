@@ -11,10 +11,12 @@ from dynamo_graphtok.tokenizer.spans import Section, Spans
 
 from ...outcomes import Refusal
 from ..compiler.template import DYNAMO, NOTHING, Template, TemplateOutput
+from ..continuation import cut_at_tag
 from ..control_tokens import control_tokens
 from ..ranges.body import Body
 from ..resume.conversation import Message, Messages
 from ..tools import Tools
+from .arranger import POSITION
 from .habits import TemplateHabits
 from .layouts import patched
 from .normalizer import MessageNormalizer
@@ -72,7 +74,7 @@ class Rendering:
 
 
 class ChatTemplate:
-    """Renders chat requests as stock Dynamo does, except where that loses content (docs/templates.md).
+    """Renders chat requests, with the messages shaped so that the template loses none (docs/templates.md).
 
     Args:
         source: The template, in Jinja.
@@ -108,10 +110,8 @@ class ChatTemplate:
         self.is_piecewise = "graphtok_boundary" in tokens
         self.reads_clock = "strftime_now" in source
         self._template = Template(source := patched(source.replace("\r\n", "\n")))
-        self._normalizers = [
-            MessageNormalizer(TemplateHabits(source, self._template, tokens, tools=tools))
-            for tools in (False, True)
-        ]
+        habits = [TemplateHabits(source, self._template, tokens, tools=tools) for tools in (False, True)]
+        self._normalizers, self._efforts = [*map(MessageNormalizer, habits)], habits[0].efforts
 
     def sanitizing(
         self, spellings: AddedSpellings, listed: Collection[str] | None = None, default: bool | None = None
@@ -133,6 +133,7 @@ class ChatTemplate:
         arguments: Mapping[str, Any],
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         response_format: Mapping[str, Any] | None = None,
         tool_choice: Any = None,
         body: Body | None = None,
@@ -147,6 +148,7 @@ class ChatTemplate:
             tools: A `Tools` that is kept between requests is rendered once.
             arguments: Further variables for the template, and perhaps `sanitize_control_tokens`.
             add_generation_prompt: End with the opening of the assistant's turn.
+            continue_final_message: End inside the last message instead.
             response_format: The request's. Only the layouts that Dynamo renders itself show it.
             tool_choice: The same.
             body: The request that the placeholders in `messages` refer to.
@@ -170,21 +172,25 @@ class ChatTemplate:
             )
             arguments, response_format = sanitizer.marked([arguments, response_format], None)
             tools = tools and sanitizer.marked_tools(tools)
-        if earlier is None:
-            conversation, origins = normalizer.conversation(messages, body, 0, _NO_ORIGINS)
-        else:
-            conversation, origins = normalizer.conversation(messages, body, shared, earlier.origins)
+        known = (shared, earlier.origins) if earlier else (0, _NO_ORIGINS)
+        conversation, origins = normalizer.conversation(
+            messages, body, *known, tags_last=continue_final_message
+        )
         variables = {
             **arguments,
             **self._tokens,
             "messages": Messages(conversation),
             "tools": None if tools is None else tools.shown,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "request_response_format": response_format and _in_dynamos_order(response_format),
             "request_tool_choice": tool_choice,
         }
+        if type(effort := arguments.get("reasoning_effort")) is str:
+            variables["reasoning_effort"] = self._efforts.get(effort, effort)
         reused = earlier.output if earlier and conversation.shared else NOTHING
         output = self._template.render(variables, body, tools, reused)
+        if continue_final_message:
+            output = cut_at_tag(output)
         return Rendering(normalizer, origins, output, output.nbytes(tools), marked)
 
     def _to_mark(
@@ -210,7 +216,7 @@ class ChatTemplate:
             return before, earlier
         if before is not Marked.NONE_FOUND:
             earlier = None
-        new = messages[min(shared, earlier.origins[-1]) if earlier else 0 :]
+        new = messages[min(shared, earlier.origins[-1] // POSITION) if earlier else 0 :]
         return Marked.UNTRUSTED if self._sanitizer.finds_any(new, body) else Marked.NONE_FOUND, earlier
 
 

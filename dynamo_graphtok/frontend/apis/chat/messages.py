@@ -58,6 +58,14 @@ class _Message(Struct, Generic[_Content, _Reasoning, _Arguments], gc=False):
     audio: Any = None
 
 
+class _FinalMessage(Struct, gc=False):
+    """How Moonshot's API, and DeepSeek's and Mistral's, ask that a final message be continued."""
+
+    partial: bool | None = None
+    prefix: bool | None = None
+
+
+_final_message = Decoder(_FinalMessage).decode
 _short_message = Decoder(
     _Message[str | list[_Part] | None, str | list[str] | None, str | dict[str, Any]]
 ).decode
@@ -97,6 +105,11 @@ def read_message(element: memoryview, text: ReadText, files: list[str]) -> Messa
         return {"role": role, "content": content, "tool_call_id": given.tool_call_id}
     message = {"role": role, "content": content}
     return message if given.name is None else message | {"name": given.name}
+
+
+def is_partial(element: Raw) -> bool:
+    message = _final_message(element)
+    return bool(message.partial or message.prefix)
 
 
 def _part(part: _Part, role: str, text: ReadText, files: list[str]) -> dict[str, str]:

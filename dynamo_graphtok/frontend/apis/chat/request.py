@@ -15,7 +15,7 @@ from ...compat.switches import Switches
 from ...compat.thinking import fold_thinking, given_arguments
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..settings import Settings
-from .messages import read_message
+from .messages import is_partial, read_message
 from .reply import ChatWriter
 
 
@@ -47,7 +47,6 @@ class LenientChatRequest(Settings, kw_only=True, dict=True):
     elements: Annotated[list[Raw], Meta(min_length=1)] = msgspec.field(name="messages")
     raw_tools: Raw = msgspec.field(name="tools", default=Raw())
     chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: Literal[False] | None = None
     modalities: list[Literal["text"]] | None = None
 
     # These change nothing on stock Dynamo either.
@@ -104,6 +103,9 @@ class LenientChatRequest(Settings, kw_only=True, dict=True):
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         if self.stream_options and not self.stream:
             raise Refusal(400, "'stream_options' is allowed only when 'stream' is true.")
+        self.continue_final_message = self.continue_final_message or is_partial(self.elements[-1])
+        if self.continue_final_message and self.add_generation_prompt:
+            raise Refusal(400, "'continue_final_message' and 'add_generation_prompt' exclude each other.")
         arguments = given_arguments(self.chat_template_args, self.chat_template_kwargs)
         self.chat_template_args = fold_thinking(arguments, self.thinking, self.reasoning_effort)
         self.restrict_nvext(switches)

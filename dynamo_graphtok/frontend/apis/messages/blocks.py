@@ -88,6 +88,14 @@ def read_turn(
     return [{"role": role, "content": "\n".join(lines)}]
 
 
+def is_prefill(element: Raw) -> bool:
+    """Tell whether a final message is the beginning of the reply."""
+    if _turn(element).role != "assistant":
+        return False
+    blocks = _blocks_turn(element).content
+    return isinstance(blocks, str) or not blocks or not blocks[-1].type.endswith(("tool_use", "tool_result"))
+
+
 def has_tool_result(element: Raw) -> bool:
     blocks = _blocks_turn(element).content
     return isinstance(blocks, list) and any(block.type == "tool_result" for block in blocks)

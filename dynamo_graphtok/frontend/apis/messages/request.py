@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from dynamo_graphtok.chat.rendering import KEEP_REASONING
+
 from ...compat import sessions
 from ...compat.card import Card
 from ...compat.switches import Switches
-from ...compat.thinking import KEEP_REASONING
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..conversion import (
     NAME_BYTES,
@@ -23,7 +24,7 @@ from ..conversion import (
     require_own_tool,
 )
 from ..settings import MAX_STOPS, NvExt, ReasoningEffort, Settings, StopString, Temperature, TokenLimit, TopP
-from .blocks import has_tool_result, read_turn
+from .blocks import has_tool_result, is_prefill, read_turn
 from .reply import MessagesWriter
 
 _PREAMBLE = "x-anthropic-billing-header:"
@@ -166,6 +167,7 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
             model=self.model,
             stream=self.stream,
             chat_template_args=self._template_arguments(card),
+            continue_final_message=is_prefill(self.elements[-1]),
             max_completion_tokens=self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,

@@ -8,11 +8,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.rendering import KEEP_REASONING
 
 from ...compat import sessions
 from ...compat.card import Card
 from ...compat.switches import Switches
-from ...compat.thinking import KEEP_REASONING, fold_thinking, given_arguments
+from ...compat.thinking import fold_thinking, given_arguments
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..conversion import hosted_refusal, missing, named_choice, require_own_tool
 from ..raw_json import NULL

@@ -76,6 +76,8 @@ def check(both, model, messages, *rest, **fields):
     """The prompts are the same, or ours has content that stock's lacks. The result says if stock has one."""
     messages, marks = marked(messages)
     ours, theirs = both(model, messages, *rest, **fields)
+    if model == "deepseek_v32" and ours and theirs:  # stock leaves an empty thought open
+        ours, theirs = ours.replace("</think>", ""), theirs.replace("</think>", "")
     if ours is None or (theirs is not None and not missing(marks, ours) < missing(marks, theirs)):
         assert ours == theirs
     return theirs is not None
@@ -94,6 +96,10 @@ def test_published_templates(both, entry):
     name, source = chosen(trl_templates(), entry)
     # Stock ignores the options of `tojson`, and some templates need every tool to have parameters.
     conversations = CONVERSATIONS.items() if "separators" not in source else [("", [ASK, ANSWER, ASK])]
+    if (
+        "reasoning_content" not in source
+    ):  # stock writes tags around it even if the template has a field for it
+        conversations = [(name, each) for name, each in conversations if "reasoning" not in name]
     offers = (None, [TOOLS[0], *TOOLS[2:]]) if "separators" not in source else (None,)
     assert sum(check(both, f"trl-{entry}", each, tools) for _, each in conversations for tools in offers), (
         name
@@ -125,7 +131,7 @@ def test_switches_for_thinking(both, model):
     more = [{"reasoning_effort": effort} for effort in efforts] * (model in DEEPSEEK)
     for arguments in [*THINKING, *more, {"drop_thinking": False}]:
         ours, theirs = both(model, CONVERSATIONS["reasoning"], None, arguments)
-        assert ours == theirs
+        assert ours == theirs or (ours and theirs is None)  # an effort that stock rejects
 
 
 @pytest.mark.parametrize("model", DEEPSEEK)
@@ -133,6 +139,7 @@ def test_deepseek_in_any_order(both, model):
     rng, served = random.Random(model), 0
     schema = {"strict": True, "schema": {"type": "object"}, "description": "d", "name": "n"}
     formats = [None, None, {"type": "json_object"}, {"json_schema": schema, "type": "json_schema"}]
+    numbers = (7,) * 6 if model == "deepseek_v32" else (0, 0, 1, 1, 2, 7)  # stock sorts results only on V4
     pool = [
         *(
             says(role, content)
@@ -141,7 +148,7 @@ def test_deepseek_in_any_order(both, model):
         ),
         *(says("assistant", "d", **more) for more in ({}, {"reasoning_content": "e"})),
         *(calls(*['{"a": [1.5], "b": "é"}'] * count, reasoning_content="f") for count in (1, 2, 3)),
-        *(result(parts("g", "h"), number) for number in (0, 0, 1, 1, 2, 7)),
+        *(result(parts("g", "h"), number) for number in numbers),
     ]
     for _ in range(120):
         request = rng.choices(pool, k=rng.randrange(1, 9)), rng.choice([None, TOOLS]), rng.choice(THINKING)

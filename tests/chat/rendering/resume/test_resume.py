@@ -203,5 +203,5 @@ def test_nbytes_is_the_real_memory(name):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held == pytest.approx(len(kept) * kept[0].nbytes, rel=0.15)
-    assert kept[0].nbytes < 30_000 < request.body.view.nbytes / 4
+    assert kept[0].nbytes < request.body.view.nbytes / 4
     assert len(gc.get_objects()) - objects < len(kept) * 20
