@@ -69,7 +69,7 @@ def test_a_deployment_gives_the_frontend_its_flags_its_memory_and_time_to_drain(
     assert pod["terminationGracePeriodSeconds"] > pause + ours.drain_seconds
 
     given = Limits([*range(64)], int(limits["cpu"]), int(limits["memory"].removesuffix("Gi")) << 30)
-    plans = plan_replicas(ours, given, file_discovery=False)
+    plans = plan_replicas(ours, given, file_discovery=False, has_gpu=ours.device == "cuda")
     assert len(plans) == int(limits["cpu"])
     if ours.device == "cpu":
         assert plans[0].options.cache_bytes > 4000 * 121_000 * 4
