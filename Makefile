@@ -9,7 +9,7 @@ VLLM_ENV ?= .venv/vllm
 VLLM_PYTHON = PYTHONDONTWRITEBYTECODE= $(<D)/bin/python
 
 .PHONY: setup lock programs torch torch-cpu demo test lint format sanitize sizing
-.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench
+.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench ttft
 .NOTPARALLEL:
 
 setup: .venv/.ready
@@ -64,7 +64,11 @@ test-dynamo-vllm: $(VLLM_ENV)-0.31/.ready
 	$(VLLM_PYTHON) -m pytest tests/vllm/test_dynamo_worker.py
 
 vllm-bench: $(VLLM_ENV)-$(VLLM)/.ready
-	$(VLLM_PYTHON) -m tests.vllm.benchmark $(BENCH)
+	$(VLLM_PYTHON) -m tests.vllm.benchmark --scripted --loads alone $(BENCH)
+
+# The time to first token on a GPU. PYTHON is that of an environment with vLLM and this package.
+ttft:
+	$(PYTHON) -m tests.vllm.benchmark $(BENCH)
 
 LOCK_VLLM := $(BIN)/uv pip compile pyproject.toml - --excludes .ci/vllm/excludes.txt --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_34 --quiet --no-header --no-annotate $(if $(UPGRADE),--upgrade)

@@ -9,15 +9,17 @@ from dynamo_graphtok.local.cluster import ScriptedWorker
 from dynamo_graphtok.local.comparison import ask
 from dynamo_graphtok.local.models import Model, Script
 from dynamo_graphtok.local.processes import HOST, free_ports
-from tests.support.families import folder
 
 ENGINE_FLAGS = ["--enforce-eager", "--no-async-scheduling"]
 TOOL_FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 PLUGIN = ["--middleware", "dynamo_graphtok.vllm.Plugin"]
 START_SECONDS = 900
+OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
 
 
 def qwen3(name="qwen3", **options):
+    from tests.support.families import folder  # it needs pytest, and the benchmark does not
+
     config = {"vocab_size": 151936, "bos_token_id": 151643, "dtype": "bfloat16"}
     return Model(name, folder("qwen3"), context_length=262144, config=config, **options)
 
@@ -31,14 +33,27 @@ def start(cluster, name, arguments, *, records=True, env=None, **options):
         "SCRIPTED_MODEL": str(scripts),
         "SCRIPTED_MODEL_RECORDS": "1" if records else "",
         "PYTHONDONTWRITEBYTECODE": "",  # compiling vLLM and torch takes longer than starting them
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": HOST,
+        **OFFLINE,
         **(env or {}),
     }
     worker = ScriptedWorker(cluster.start(name, arguments, env=env, **options), scripts)
     worker.play(Script())
     return worker
+
+
+def dynamo_worker(cluster, model):
+    """Return Python's arguments for a `dynamo.vllm` worker that publishes KV events."""
+    events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{cluster.folder}/kv-events"}
+    arguments = ["-m", "dynamo.vllm", "--model", str(cluster.model_folder(model))]
+    arguments += ["--served-model-name", model.name, "--dyn-tool-call-parser", "hermes"]
+    return [*arguments, "--discovery-backend", "file", "--kv-events-config", json.dumps(events)]
+
+
+def is_healthy(port):
+    try:
+        return ask(port, "/health").status == 200
+    except OSError:
+        return False
 
 
 class Server:
@@ -53,10 +68,7 @@ class Server:
         self.worker = start(cluster, "vllm", arguments, **options)
 
     def is_ready(self):
-        try:
-            return ask(self.port, "/health").status == 200
-        except OSError:
-            return False
+        return is_healthy(self.port)
 
     def post(self, path, **body):
         answer = ask(self.port, path, {"model": self.model, **body})

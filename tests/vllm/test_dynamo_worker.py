@@ -12,7 +12,7 @@ from tests.support.families import expected, reference
 from tests.support.pair import ANTHROPIC, CHAT, RESPONSES
 
 from .direct import ask_worker
-from .servers import ENGINE_FLAGS, START_SECONDS, qwen3, start
+from .servers import ENGINE_FLAGS, START_SECONDS, dynamo_worker, qwen3, start
 
 END = 151645  # <|im_end|>
 TEXT = " ".join(f"Step {number} is done, héllo 世界." for number in range(12))
@@ -27,10 +27,7 @@ SECONDS_PER_TOKEN, MERGE_MS = 0.01, 300
 class Deployment:
     def __init__(self, cluster):
         self.cluster, model = cluster, qwen3()
-        arguments = ["-m", "dynamo.vllm", "--model", str(cluster.model_folder(model)), *ENGINE_FLAGS]
-        arguments += ["--served-model-name", model.name, "--dyn-tool-call-parser", "hermes"]
-        events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{cluster.folder}/kv-events"}
-        arguments += ["--discovery-backend", "file", "--kv-events-config", json.dumps(events)]
+        arguments = [*dynamo_worker(cluster, model), *ENGINE_FLAGS]
         self.worker = start(cluster, "dynamo-vllm", arguments, serves=[model.name])
         flags = ["--router-mode", "kv", "--enable-anthropic-api"]
         self.stock = cluster.frontend(stock=True, flags=flags)

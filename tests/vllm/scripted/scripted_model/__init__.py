@@ -23,10 +23,3 @@ def platform():
 def record(kind, **values):
     with open(FOLDER / f"{kind}.jsonl", "a") as file:
         file.write(json.dumps(values) + "\n")
-
-
-def accept_pinned_fastokens():
-    """For the benchmark. vLLM 0.36 asks for fastokens 0.3.6, and this project pins 0.3.5."""
-    from vllm.tokenizers import fastokens
-
-    fastokens._MIN_FASTOKENS_VERSION = "0.3.5"

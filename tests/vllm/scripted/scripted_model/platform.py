@@ -2,17 +2,13 @@ import functools
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from . import RECORDS, accept_pinned_fastokens, record
+from . import RECORDS, record
 
 
 class ScriptedPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
-
-    @classmethod
-    def pre_register_and_update(cls, parser=None):
-        accept_pinned_fastokens()
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

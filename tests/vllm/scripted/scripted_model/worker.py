@@ -1,14 +1,17 @@
+import functools
 import json
 import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from . import FOLDER, RECORDS, accept_pinned_fastokens, record
+from . import FOLDER, RECORDS, record
 
 CACHED_TOKENS = 1 << 21
 BYTES_PER_TOKEN = 4
@@ -18,6 +21,7 @@ class Playback(NamedTuple):
     prompt_tokens: int
     ids: list[int]
     delay: float
+    logprobs: int | None
 
 
 def _start(request):
@@ -26,6 +30,7 @@ def _start(request):
         record(
             "requests",
             token_ids=list(request.prompt_token_ids),
+            cached_tokens=request.num_computed_tokens,
             seed=options.seed,
             stream_interval=options.stream_interval,
             structural_tag=getattr(options.structured_outputs, "structural_tag", None),
@@ -33,7 +38,28 @@ def _start(request):
         )
     path = FOLDER / f"script-{options.seed}.json"
     script = json.loads((path if path.exists() else FOLDER / "script.json").read_bytes())
-    return Playback(len(request.prompt_token_ids), script["ids"], script["chunk_delay"])
+    return Playback(len(request.prompt_token_ids), script["ids"], script["chunk_delay"], options.logprobs)
+
+
+def _logprobs(sampled, count):
+    """Each row has the sampled id, and then the `count` likeliest: that id again, and the next ones."""
+    ranks = np.array([0, *range(count)])
+    ids = np.array([row or [0] for row in sampled]) + ranks
+    return LogprobsLists(ids, np.tile(-1.0 - ranks, (len(ids), 1)), np.ones(len(ids), int))
+
+
+def _record_hashes():
+    """Record each prompt's block hashes in the engine, and whether its server sent them."""
+    preprocess = EngineCore.preprocess_add_request
+
+    @functools.wraps(preprocess)
+    def recording(self, request):
+        were_sent = getattr(request, "block_hashes", None) is not None
+        result = preprocess(self, request)
+        record("hashes", were_sent=were_sent, hashes=b"".join(result[0].block_hashes).hex())
+        return result
+
+    EngineCore.preprocess_add_request = recording
 
 
 def _nothing(self, *_, **__):
@@ -47,7 +73,8 @@ class PlaybackWorker(WorkerBase):
     reset_encoder_cache = reset_mm_cache = get_kv_connector_handshake_metadata = _nothing
 
     def init_device(self):
-        accept_pinned_fastokens()  # in the engine's process too
+        if RECORDS:  # the worker runs in the engine's process
+            _record_hashes()
         self.playing = {}
         self.layer = {
             "block_size": self.cache_config.block_size,
@@ -89,6 +116,8 @@ class PlaybackWorker(WorkerBase):
             sampled.append([playback.ids[place % len(playback.ids)]] if place >= 0 else [])
         time.sleep(max((self.playing[name].delay for name in names), default=0))
         output = {"req_ids": names, "sampled_token_ids": sampled}
+        if counts := [self.playing[name].logprobs for name in names if self.playing[name].logprobs]:
+            output["logprobs"] = _logprobs(sampled, max(counts))
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # vLLM 0.31
             output["req_id_to_index"] = {name: index for index, name in enumerate(names)}
         return ModelRunnerOutput(**output)
