@@ -9,7 +9,7 @@ VLLM_ENV ?= .venv/vllm
 VLLM_PYTHON = PYTHONDONTWRITEBYTECODE= $(<D)/bin/python
 
 .PHONY: setup lock programs torch torch-cpu demo test lint format sanitize sizing
-.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench ttft
+.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents ttft
 .NOTPARALLEL:
 
 setup: .venv/.ready
@@ -27,6 +27,7 @@ lock:
 	@test -x $(BIN)/uv || $(MAKE) setup
 	$(BIN)/uv pip compile pyproject.toml --extra dev --extra torch --python-version 3.11 --python-platform linux \
 		--quiet --no-header --no-annotate $(if $(UPGRADE),--upgrade) --output-file $(LOCK)
+	cd .ci/agents && npm install --silent --package-lock-only --ignore-scripts --omit-lockfile-registry-resolved
 	$(MAKE) lock-vllm
 
 programs:
@@ -46,6 +47,19 @@ demo: setup
 
 test: programs setup torch-cpu
 	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+AGENTS := .venv/agents
+
+$(AGENTS)/.ready: .ci/agents/package.json .ci/agents/package-lock.json
+	mkdir -p $(@D) && cp $^ $(@D)
+	cd $(@D) && npm ci --silent --no-audit --no-fund
+	touch $@
+
+# Real coding agents, in a network namespace that has only loopback. So the tokenizer is fetched first.
+test-agents: setup $(AGENTS)/.ready
+	$(BIN)/python -c 'from tests.support.families import folder; folder("qwen3")'
+	GRAPHTOK_AGENTS=$(AGENTS) PATH="$$PATH:/usr/sbin" unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/agents'
 
 # Each release of vLLM has an environment of its own, without the libraries for a GPU: the model is scripted.
 $(VLLM_ENV)-%/.ready: .ci/vllm/%.txt pyproject.toml | setup
