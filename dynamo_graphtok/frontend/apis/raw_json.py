@@ -14,7 +14,5 @@ raw_fields = json.Decoder(dict[str, Raw]).decode
 
 def spaced_json(given: Raw) -> str:
     """Return JSON as models write it: on one line, with spaces, and with only the escapes that it needs."""
-    text = memoryview(given)
-    return json.format(
-        json.encode(json.decode(text)) if _HAS_OPTIONAL_ESCAPE(text) else text, indent=0
-    ).decode()
+    text = json.encode(json.decode(given)) if _HAS_OPTIONAL_ESCAPE(given) else given
+    return json.format(text, indent=0).decode()

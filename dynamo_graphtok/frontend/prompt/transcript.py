@@ -90,9 +90,9 @@ class Transcript(Sequence[Message]):
         added, files = excerpt.request.added_tools, excerpt.request.left_out_files
         added[:], files[:] = [tools for _, tools in added_tools], [kind for _, kind in left_out]
         for taken, converted in convert(elements, opening=opening):
-            if len(added) > len(added_tools):
+            if added and len(added) > len(added_tools):
                 added_tools += [(len(first_messages) - 1, tools) for tools in added[len(added_tools) :]]
-            if len(files) > len(left_out):
+            if files and len(files) > len(left_out):
                 left_out += [(len(first_messages) - 1, kind) for kind in files[len(left_out) :]]
             element_count += taken
             messages += converted

@@ -6,6 +6,7 @@ that are joined into one. So a next turn arranges only its last blocks again.
 """
 
 import itertools
+import sys
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from .habits import TemplateHabits
 # A block's origin is its position among the request's messages times this, plus the calls before it.
 POSITION = 1 << 32
 
+_ONE_CALL_AND_RESULT = 2 * POSITION + 1
 _NO_RESULT = "[This call has no result.]"
 _SILENCE: Message = {"role": "assistant", "content": ""}
 
@@ -27,7 +29,9 @@ class MessageArranger:
     def __init__(self, habits: TemplateHabits) -> None:
         self._habits = habits
         self._joins = {"system": habits.demotes_system, "user": habits.joins_users}
-        self._takes_simple_steps = not (habits.call_id or habits.parts_text_from_calls)
+        # The most calls with which a step needs no change, if it has only their results, in their order.
+        changes_all = habits.call_id or habits.parts_text_from_calls
+        self._most_calls = 0 if changes_all else 1 if habits.takes_one_call else sys.maxsize
 
     def arranged(self, messages: Sequence[Message], origin: int) -> tuple[list[Message], list[int]]:
         """Arrange whole blocks, of which the first has this `origin`.
@@ -40,11 +44,25 @@ class MessageArranger:
         turns = [
             index for index, message in enumerate(messages) if message["role"] == "assistant" or not index
         ]
+        most_calls = self._most_calls
         for start, stop in itertools.pairwise([*turns, len(messages)]):
+            calls = messages[start].get("tool_calls")
+            if (
+                calls
+                and stop - start == 2
+                and most_calls
+                and len(calls) == 1
+                and messages[stop - 1]["role"] == "tool"
+            ):
+                result += messages[start:stop]  # most of an agent's turns are like this
+                origins += (origin, origin)
+                origin += _ONE_CALL_AND_RESULT
+                continue
             turn = messages[start:stop]
-            if calls := turn[0].get("tool_calls"):
-                is_simple = len(turn) == 2 and len(calls) == 1 and turn[1]["role"] == "tool"
-                if not (is_simple and self._takes_simple_steps):
+            if calls:
+                if len(calls) > most_calls or [m.get("tool_call_id") for m in turn[1:]] != [
+                    c["id"] for c in calls
+                ]:
                     turn = self._step(turn[0], turn[1:], origin % POSITION)
                 origins += [origin] * len(turn)
                 origin += len(calls)

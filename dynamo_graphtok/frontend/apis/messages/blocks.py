@@ -9,11 +9,11 @@ from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import IMAGE
 
 from ..base import Message, ReadText
-from ..conversion import Content, assistant_message, missing, past_call, text_or_parts, tool_message
+from ..conversion import assistant_message, missing, past_call, text_or_parts, tool_message
 from ..documents import file_note, framed
 from ..raw_json import NULL, QUOTE, spaced_json
 
-_CLOSING_BRACKET, _OPENING_BRACE = b"]{"
+_CLOSING_BRACKET = ord("]")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _FOR_ANTHROPIC = ("redacted_thinking", "mcp_tool_listing", "fallback")  # only its servers read these
 
@@ -128,7 +128,12 @@ def _user_turn(
             if parts:
                 messages.append({"role": "user", "content": text_or_parts(parts)})
                 parts = []
-            messages.append(_answer(block, text_or_parts(_pieces(block.content, text, files, "tool result"))))
+            if (call_id := block.tool_use_id) is None:
+                raise missing("tool_use_id", "a 'tool_result' block")
+            given = block.content
+            is_text = memoryview(given)[0] == QUOTE
+            content = text(given) if is_text else text_or_parts(_pieces(given, text, files, "tool result"))
+            messages.append({"role": "tool", "content": content, "tool_call_id": call_id})
         elif block.type == "text":
             parts.append(text(block.text))
         elif block.tool:
@@ -138,12 +143,6 @@ def _user_turn(
     if parts:
         messages.append({"role": "user", "content": text_or_parts(parts)})
     return messages
-
-
-def _answer(block: _Block, content: Content) -> Message:
-    if block.tool_use_id is None:
-        raise missing("tool_use_id", f"a '{block.type}' block")
-    return tool_message(block.tool_use_id, content)
 
 
 def _pieces(content: Raw, text: ReadText, files: list[str], place: str) -> list[Any]:
@@ -200,9 +199,11 @@ def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
         elif kind in _CALLS:
             if block.id is None or block.name is None:
                 raise missing("id" if block.id is None else "name", f"a '{kind}' block")
-            calls.append(past_call(block.id, block.name, _arguments(block.input)))
-            reasoning.append("\n".join(thoughts))
-            thoughts = []
+            if (arguments := "{}" if block.input == NULL else spaced_json(block.input))[0] != "{":
+                raise Refusal(400, f"The 'input' of a '{kind}' block must be an object.")
+            calls.append(past_call(block.id, block.name, arguments))
+            reasoning.append("\n".join(thoughts) if thoughts else "")
+            thoughts.clear()
         elif kind == "thinking":
             if (thought := text(block.thinking)) or thoughts:
                 thoughts.append(thought)
@@ -212,21 +213,15 @@ def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
                 parts, thoughts, reasoning, calls = [], [], [], []
             result = _readable(msgspec.json.decode(block.content))
             content = result if isinstance(result, str) else _encode(result).decode()
-            messages.append(_answer(block, content))
+            if block.tool_use_id is None:
+                raise missing("tool_use_id", f"a '{kind}' block")
+            messages.append(tool_message(block.tool_use_id, content))
         elif kind not in _FOR_ANTHROPIC:
             raise _unexpected(block, "assistant message")
     if parts or thoughts or calls or not messages:
         reasoning.append("\n".join(thoughts))
         messages.append(assistant_message("\n".join(parts), reasoning, calls))
     return messages
-
-
-def _arguments(given: Raw) -> str:
-    if memoryview(given)[0] == _OPENING_BRACE:
-        return spaced_json(given)
-    if given != NULL:
-        raise Refusal(400, "The 'input' of a 'tool_use' block must be an object.")
-    return "{}"
 
 
 def _readable(value: Any) -> Any:
