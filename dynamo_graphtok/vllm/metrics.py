@@ -15,7 +15,7 @@ _REASONS = {
     "request_template": "a request's own template runs only in Jinja's sandbox",
     "media": "the messages have parts that are not text",
     "prompt_embeds": "--enable-prompt-embeds has transformers render and encode in one call",
-    "unsupported_chat": "the template or an option, such as continue_final_message, is not reproduced",
+    "unsupported_chat": "the template or one of its options is not reproduced",
     "invalid": "the request seems invalid, and vLLM words the error",
     "tokenizer": "the model's tokenizer is not a plain tokenizer.json",
     "offsets": "the request asks for token offsets",

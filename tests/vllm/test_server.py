@@ -160,6 +160,7 @@ def test_responses_and_messages_are_rendered_here_too(servers):
         {"add_special_tokens": True},
         {"n": 2, "return_token_ids": True},
         {"truncate_prompt_tokens": 1000},
+        {"continue_final_message": True, "add_generation_prompt": False},
     ],
     ids=str,
 )
@@ -168,13 +169,11 @@ def test_options_that_need_no_fallback(servers, fields):
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
-CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 @pytest.mark.parametrize(
     ("fields", "status", "fallbacks"),
     [
-        (CONTINUE, 200, ["render unsupported_chat"]),
         ({"chat_template": "{{ messages[0].content }}"}, 200, ["render request_template"]),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 200, ["render request_template"]),
         ({"truncate_prompt_tokens": 5}, 200, ["encode truncation"]),
