@@ -126,6 +126,10 @@ class ChatTemplate:
     def __reduce__(self) -> tuple[Any, ...]:
         return _made, self._arguments
 
+    def arranged(self, messages: Sequence[Message], has_tools: bool) -> list[Message]:
+        """Return the messages in the order and the grouping in which the prompt shows them."""
+        return self._normalizers[has_tools].arranger.arranged(messages, 0)[0]
+
     def render(
         self,
         messages: Sequence[Message],

@@ -25,7 +25,7 @@ class MessageNormalizer:
 
     def __init__(self, habits: TemplateHabits) -> None:
         self._habits = habits
-        self._arranger = MessageArranger(habits)
+        self.arranger = MessageArranger(habits)
 
     def conversation(
         self,
@@ -43,7 +43,7 @@ class MessageNormalizer:
         Returns:
             The conversation, and the origins of its blocks (see `arranger`) for the next turn.
         """
-        count, arranged = len(messages), self._arranger.arranged
+        count, arranged = len(messages), self.arranger.arranged
         shared = min(shared, count - tags_last, earlier[-1] // POSITION)
         # At least the last shared block is converted again, because the next message may belong to it.
         kept = bisect.bisect_left(earlier, shared * POSITION)
