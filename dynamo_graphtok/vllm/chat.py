@@ -21,6 +21,12 @@ _INSTRUCTING = ("system", "developer")  # vLLM may merge these, and reads only t
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 
 
+class NumberedMessages(list[Any]):
+    """Messages that have been through `unroll`. Two with the same number, in any requests, are equal."""
+
+    numbers: dict[int, tuple[int, Any]]  # by `id`, each with its message, which keeps that `id` its own
+
+
 class RenderedChat(NamedTuple):
     conversation: Sequence[Message]  # as vLLM parses it; a message is parsed when it is read
     prompt: bytes
@@ -43,6 +49,7 @@ class _CallRecorder:
 class _Rendering(threading.local):
     content_format: str
     new_messages: int | None
+    numbered: dict[int, Any]  # the messages that their numbers stand for
 
 
 class ResumingRenderer(ChatTokenizer):
@@ -63,6 +70,8 @@ class ResumingRenderer(ChatTokenizer):
         arguments = params.get_apply_chat_template_kwargs()
         if arguments.get("tokenize", True):
             raise Fallback("prompt_embeds")
+        if arguments.get("continue_final_message"):  # transformers does this outside the template
+            raise Fallback("unsupported_chat")
         try:
             return self._render_request(messages, params, arguments, namespace)
         except Fallback:
@@ -94,8 +103,14 @@ class ResumingRenderer(ChatTokenizer):
         ]
         call = hf.safe_apply_chat_template(self._config, self._recorder, partly_parsed, **arguments)
         del call["tokenize"]
-        shown = call.pop("conversation")
-        prompt = self.render(shown, namespace=content_format + namespace, **call)
+        # To find the earlier turn, `render` copies and compares all that it is given. A number is quicker.
+        numbers = messages.numbers if isinstance(messages, NumberedMessages) else {}
+        shown = [numbers[id(each)][0] if id(each) in numbers else each for each in call.pop("conversation")]
+        current.numbered = dict(numbers.values())
+        try:
+            prompt = self.render(shown, namespace=content_format + namespace, **call)
+        finally:
+            del current.numbered
         conversation = Messages(Conversation(parsed, len(messages), [], 0))
         return RenderedChat(conversation, prompt, len(shown) - (current.new_messages or 0))
 
@@ -110,6 +125,7 @@ class ResumingRenderer(ChatTokenizer):
             current.new_messages = len(messages)
         if not messages:
             return []
+        messages = [current.numbered[each] if type(each) is int else each for each in messages]
         unparsed = [message for message in messages if message["role"] not in _INSTRUCTING]
         parsed = iter(self._parse(unparsed, current.content_format))
         ready = [message if message["role"] in _INSTRUCTING else next(parsed) for message in messages]
@@ -122,7 +138,7 @@ class ResumingRenderer(ChatTokenizer):
 
 def unroll(messages: list[Any]) -> None:
     """Turn the one-shot iterators that pydantic leaves in messages into lists. Bad items raise its error."""
-    for message in messages:
+    for message in () if isinstance(messages, NumberedMessages) else messages:
         if isinstance(message, dict):
             for field in ("content", "tool_calls"):
                 if (value := message.get(field)) and type(value) is not str and isinstance(value, Iterator):

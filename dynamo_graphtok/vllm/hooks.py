@@ -1,19 +1,20 @@
 """Take over rendering and encoding in a running API server, by wrapping methods of its objects.
 
-vLLM's classes and modules stay as they are. Each hook gets the method that it wraps, and falls back to it.
+vLLM's classes stay as they are. Each hook gets the method that it wraps, and falls back to it.
 """
 
 import asyncio
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 import vllm
+from vllm.parser.engine import streaming_parser_engine
 
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
@@ -21,16 +22,19 @@ from dynamo_graphtok.tokenizer.model import TokenizerModel
 from dynamo_graphtok.tokenizer.reference import HuggingFaceReference
 
 from . import metrics
+from .bodies import replace_parsers
 from .chat import ResumingRenderer, unroll
 from .coverage import encodes_plainly, renders_plainly
-from .ids import PromptIds
+from .ids import IdLists, PromptIds
 from .metrics import Fallback, logger
 from .options import PluginOptions
 from .room import check_room
+from .validation import ChatValidator
 
 Method = Callable[..., Any]
 
 _SINCE_0_36 = vllm.__version_tuple__[:2] >= (0, 36)
+_MAX_LEXERS = 64
 
 
 @dataclass(slots=True)
@@ -42,6 +46,7 @@ class _RequestScope:
 
 
 _SCOPE: ContextVar[_RequestScope | None] = ContextVar("graphtok_request", default=None)
+_lexers: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
 
 
 def _wrap(owner: object, name: str, hook: Method) -> None:
@@ -52,14 +57,17 @@ def _wrap(owner: object, name: str, hook: Method) -> None:
 
 
 class RendererHooks:
-    """Hooks into the server whose FastAPI `state` is given.
+    """Hooks into the server whose FastAPI `app` is given. `connect` then hooks into its way to the engine.
 
     Raises:
         DeviceError: A GPU was asked for and cannot be used, or has no room.
     """
 
-    def __init__(self, state: Any, options: PluginOptions) -> None:
-        server, engine = state.online_renderer, state.engine_client
+    def __init__(self, app: Any, options: PluginOptions) -> None:
+        server, engine = app.state.online_renderer, app.state.engine_client
+        eighth = options.cache_bytes // 8  # for the block hashes, and again for the lists
+        self._engine, self._hash_bytes, self._lists = engine, eighth, IdLists(eighth)
+        options = replace(options, cache_bytes=options.cache_bytes - 2 * eighth)
         self._renderer = renderer = server.renderer
         self._tokenizer: Tokenizer | None = None
         self._chat: ResumingRenderer | None = None
@@ -73,30 +81,44 @@ class RendererHooks:
                 check_room(options, engine and engine.vllm_config, *torch.cuda.mem_get_info(options.ordinal))
             self._tokenizer.observers.append(metrics.encoded)
             if renders_plainly(renderer):
-                self._chat = ResumingRenderer(renderer, self._tokenizer, options.history_bytes)
-        self._install(server, engine)
-        logger.info(self._summary(server))
+                self._chat = ResumingRenderer(renderer, self._tokenizer, options.history_bytes // 2)
+        resumes = self._chat is not None and not server.use_harmony
+        validator = ChatValidator(options.history_bytes // 2)
+        replace_parsers(app, validator.parse if resumes and options.history_bytes else msgspec.json.decode)
+        self._install(server)
+        logger.info(self._summary(resumes))
 
-    def _install(self, server: Any, engine: Any) -> None:
+    async def connect(self) -> None:
+        if self._engine is None or not _SINCE_0_36:  # 0.31's engine takes only a list of ids, and no hashes
+            return
+        from .block_hashes import BlockHasher, engine_hash_config
+
+        client = self._engine.engine_core
+        # Hooks run in the reverse order of wrapping, so this one gets the ids as an array.
+        if self._hash_bytes and (config := await engine_hash_config(client)):
+            hasher = BlockHasher(config, self._hash_bytes)
+            _wrap(client, "add_request_async", lambda send, request: send(hasher.add_hashes(request)))
+        _wrap(client, "add_request_async", _send_packed)
+
+    def _install(self, server: Any) -> None:
         renderer = self._renderer
         _wrap(renderer, "render_chat_async", self._in_scope)
         _wrap(renderer, "render_cmpl_async", self._in_scope)
         _wrap(renderer, "render_messages_async", self._render)
         _wrap(server, "_make_request_with_harmony", _count_harmony)
         _wrap(server, "_render_responses_with_harmony", _count_harmony)
-        if not _SINCE_0_36:  # its input processor checks the ids itself, and its engine takes only a list
+        _wrap(streaming_parser_engine, "_build_drop_info", _reuse_lexer)
+        if _SINCE_0_36:
+            _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated)
+            _wrap(renderer, "validate_token_ids", _validate)
+        else:  # its input processor checks the ids itself
             _wrap(renderer, "_tokenize_prompt_async", self._encode)
-            return
-        _wrap(renderer, "_tokenize_text_prompt_async", self._encode_untruncated)
-        _wrap(renderer, "validate_token_ids", _validate)
-        if engine:
-            _wrap(engine.engine_core, "add_request_async", _send_packed)
 
-    def _summary(self, server: Any) -> str:
+    def _summary(self, resumes: bool) -> str:
         if self._tokenizer is None:
             return "graphtok leaves this model's tokenizer to vLLM"
         where = "the GPU" if self._tokenizer.stats().engine == "gpu" else "the CPU"
-        chat = "resumes chat templates" if self._chat and not server.use_harmony else "leaves chat to vLLM"
+        chat = "resumes chat templates" if resumes else "leaves chat to vLLM"
         return f"graphtok encodes on {where}, and {chat}"
 
     def close(self) -> None:
@@ -174,12 +196,22 @@ class RendererHooks:
             raise Fallback("invalid") from None
         if limit is not None and len(ids) >= limit:
             raise Fallback("truncation")
-        return PromptIds.of(ids)
+        return self._lists.of(scope.namespace if scope else "", ids)
 
 
 def _count_harmony(render: Method, *arguments: Any, **options: Any) -> Any:
     metrics.fell_back("render", "harmony")
     return render(*arguments, **options)
+
+
+def _reuse_lexer(build: Method, config: Any, tokenizer: Any) -> Any:
+    """vLLM builds the same read-only lexer for each reply parser, and makes three parsers for a request."""
+    key = id(config), id(tokenizer)
+    if key not in _lexers:
+        if len(_lexers) == _MAX_LEXERS:
+            _lexers.clear()
+        _lexers[key] = build(config, tokenizer), config, tokenizer  # holding them keeps their ids unique
+    return _lexers[key][0]
 
 
 def _validate(validate: Method, ids: Any, **options: Any) -> None:

@@ -13,8 +13,8 @@ TESTED_RELEASES = ("0.31", "0.36")
 class Plugin:
     """ASGI middleware that hooks into the server's renderer at start-up, and passes every request through.
 
-    vLLM loads middleware in each API server process, once the engine is running. So the GPU is opened after
-    the engine has forked and taken its memory, and vLLM has already chosen the model's renderer.
+    vLLM loads middleware in each API server process, once the engine is running. So the engine can be
+    asked how it hashes, and vLLM has already chosen the model's renderer.
     """
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
@@ -26,11 +26,10 @@ class Plugin:
         try:
             options = PluginOptions.from_environment()
             check_release(importlib.metadata.version("vllm"), options)
-            from .bodies import parse_with_msgspec
             from .hooks import RendererHooks
 
-            hooks = RendererHooks(scope["app"].state, options)
-            parse_with_msgspec(scope["app"])
+            hooks = RendererHooks(scope["app"], options)
+            await hooks.connect()
         except Exception as error:  # uvicorn would swallow it, and serve without the plug-in
             expected = isinstance(error, ValueError | RuntimeError)
             cause = str(error) if expected else traceback.format_exc()

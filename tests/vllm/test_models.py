@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import copy
+import importlib.metadata
+import itertools
 import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
@@ -128,6 +131,80 @@ def test_a_template_from_the_command_line_is_the_servers_own(tmp_path):
     with both("smollm2", "--chat-template", str(template)) as (same, _):
         answer, left = same(TOKENIZE, messages=[says("user", "a")])
         assert (answer["tokens"], left) == (expected("smollm2", "<a>"), set())
+
+
+def test_only_new_messages_are_validated_and_each_request_owns_its_own(monkeypatch):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    from dynamo_graphtok.vllm.chat import unroll
+    from dynamo_graphtok.vllm.validation import ChatValidator
+
+    validate, counts = ChatCompletionRequest.model_validate, []
+
+    def counting(fields, **options):
+        counts.append(len(fields["messages"]))
+        return validate(fields, **options)
+
+    def check(validator, messages, **fields):
+        body = json.dumps({"messages": messages, "tools": TOOLS, "stop": ["a"], "request_id": "r", **fields})
+        got, wanted = validator.parse(body.encode()), validate(json.loads(body))
+        unroll(wanted.messages)
+        assert repr(got) == repr(wanted) and got.model_fields_set == wanted.model_fields_set
+        for message in got.messages:
+            for call in message.get("tool_calls", ()):
+                call["function"].clear()
+        return counts[-1]
+
+    monkeypatch.setattr(ChatCompletionRequest, "model_validate", counting)
+    roomy, tight, seen = ChatValidator(1 << 26), ChatValidator(5000), []
+    for messages in evolving(seed=3, steps=40):
+        assert check(roomy, messages) == sum(message not in seen for message in messages)
+        seen += messages
+        check(tight, messages)
+    assert check(tight, messages) > 0 == check(roomy, messages)
+    assert check(roomy, messages, cache_salt="a") == len(messages)
+
+
+@pytest.mark.skipif("0.31" in importlib.metadata.version("vllm"), reason="its engine takes no hashes")
+@pytest.mark.parametrize(
+    ("algorithm", "block", "lookahead"), [("sha256", 16, 0), ("sha256_cbor", 528, 1), ("sha256", 2, 3)]
+)
+def test_block_hashes_equal_the_engines_and_only_new_blocks_are_hashed(
+    monkeypatch, algorithm, block, lookahead
+):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.utils.hashing import get_hash_fn_by_name
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.engine import EngineCoreRequest, PrefixHashConfig
+    from vllm.v1.request import Request
+
+    from dynamo_graphtok.vllm.block_hashes import BlockHasher
+
+    hasher = BlockHasher(PrefixHashConfig(algorithm, block, b"n" * 32, lookahead), 1 << 24)
+    in_engine = kv_cache_utils.get_request_block_hasher(block, get_hash_fn_by_name(algorithm), lookahead)
+    hash_block, calls = kv_cache_utils.hash_block_tokens, []
+    monkeypatch.setattr(
+        kv_cache_utils, "hash_block_tokens", lambda *each: calls.append(1) or hash_block(*each)
+    )
+
+    def blocks_hashed(ids, salt, lora):
+        request = EngineCoreRequest("r", ids, None, SamplingParams(), None, 0, lora, salt, None)
+        wanted = Request.from_engine_core_request(request, in_engine).block_hashes
+        calls.clear()
+        assert hasher.add_hashes(request).block_hashes == wanted
+        return len(calls)
+
+    rng = np.random.default_rng(0)
+    start = rng.integers(0, 150_000, 4 * 528, np.int32)
+    adapters = [None, LoRARequest("a", 1, "/a"), LoRARequest("a", 1, "/b")]
+    for tenant in itertools.product([None, "a", "None"], adapters):
+        ids = start
+        assert blocks_hashed(ids, *tenant) == (len(ids) - lookahead) // block
+        for _ in range(12):
+            kept = max(len(ids) - rng.choice([0, 1, 2, 3, block, block + 1]), 3 * 528)
+            ids = np.concatenate([ids[:kept], rng.integers(0, 150_000, rng.choice([0, 1, 600]), np.int32)])
+            assert blocks_hashed(ids, *tenant) <= (len(ids) - kept) // block + 1
 
 
 def test_published_templates_give_vllms_prompts_or_fall_back():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import operator
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from dynamo_graphtok.errors import DeviceError
 from dynamo_graphtok.vllm import Plugin
-from dynamo_graphtok.vllm.ids import PromptIds
+from dynamo_graphtok.vllm.ids import IdLists
 from dynamo_graphtok.vllm.options import PluginOptions
 from dynamo_graphtok.vllm.plugin import TESTED_RELEASES, check_release
 from dynamo_graphtok.vllm.room import check_room
@@ -80,11 +81,29 @@ def test_an_untested_vllm_is_refused_unless_allowed():
     ],
 )
 def test_a_changed_list_of_ids_forgets_its_array(change):
-    ids, plain = PromptIds.of(np.arange(3, dtype=np.uint32)), [0, 1, 2]
+    ids, plain = IdLists(0).of("", np.arange(3, dtype=np.uint32)), [0, 1, 2]
     assert ids.array.tolist() == ids == plain
     change(ids)
     change(plain)
     assert (ids, ids.array) == (plain, None)
+
+
+def test_a_list_is_used_again_only_by_its_tenant_and_when_nothing_else_holds_it():
+    lists, rng = IdLists(1 << 20), np.random.default_rng(0)
+    array = rng.integers(0, 150_000, 20_000, np.uint32)
+    held = lists.of("a", array)
+    first = weakref.ref(lists.of("a", array[:-5]))
+    assert first() is not held and held == array.tolist()
+    assert lists.of("b", array) is not first()
+    for place in (0, 7, 19_000, 19_999, 19_999):
+        array = np.concatenate([array[: 20_000 + rng.integers(9)], rng.integers(0, 1 << 19, 9, np.uint32)])
+        array[place] += 1
+        assert lists.of("a", array) is first() and first() == array.tolist()
+    first().reverse()
+    assert lists.of("a", array) == array.tolist()
+    for tenant in "cdef":
+        lists.of(tenant, array)
+    assert first() is None
 
 
 @pytest.mark.parametrize("release", TESTED_RELEASES)

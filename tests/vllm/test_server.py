@@ -18,6 +18,7 @@ from .servers import PLUGIN, START_SECONDS, TOOL_FLAGS, Server, qwen3
 
 COMPLETIONS, TOKENIZE = "/v1/completions", "/tokenize"
 REPLY = "<think>\nHm.\n</think>\n\nIt is déjà done.<|im_end|>"
+TAKES_HASHES = not importlib.metadata.version("vllm").startswith("0.31")
 LONG = [says("user", f"Line {number} of a long file.\n" * 400) for number in range(5)]
 
 
@@ -31,8 +32,11 @@ class Servers:
             cluster.wait_until(server.is_ready, START_SECONDS)
 
     def same(self, path, status=200, fallbacks=(), **body):
-        """Check that both give the same answer, and their engines get the same ids. Return both of those."""
-        before, results = self.fallbacks(), []
+        """Check that both give the same answer, and their engines the same ids, hashes and cache hits.
+
+        Return the answer and the ids.
+        """
+        before, results, caching = self.fallbacks(), [], []
         for server in (self.ours, self.stock):
             server.worker.forget()
             got, answer = server.post(path, **body)
@@ -44,12 +48,23 @@ class Servers:
             results.append(
                 (got, stable(answer), sorted(each["token_ids"] for each in server.worker.requests()))
             )
+            hashes = sorted(each["hashes"] for each in server.worker._records("hashes"))
+            hits = [each["cached_tokens"] for each in server.worker.requests()]
+            caching.append((hashes, hits if len(hits) == 1 else None))  # several may start in any order
         assert results[0] == results[1]
+        assert caching[0] == caching[1]
         if status:
             assert {kind for kind, count in self.fallbacks().items() if count > before.get(kind, 0)} == {
                 *fallbacks
             }
         return results[0][1:]
+
+    def engine_hits(self, path, **body):
+        """How many tokens the engine had cached, of a prompt whose hashes the plug-in sent if it can."""
+        self.same(path, max_tokens=1, **body)
+        ((hashed,), (request,)) = self.ours.worker._records("hashes"), self.ours.worker.requests()
+        assert hashed["hashes"] and hashed["were_sent"] == TAKES_HASHES
+        return request["cached_tokens"]
 
     def fallbacks(self):
         lines = ask(self.ours.port, "/metrics").text.splitlines()
@@ -122,6 +137,37 @@ def test_tenants_share_nothing(servers):
     assert servers.reuse(RESPONSES, input=LONG, cache_salt="d") == (0, 0)
     assert servers.reuse(CHAT, messages=[*LONG, ANSWER, ASK], cache_salt="a") == (len(LONG), 1)
     assert servers.reuse(COMPLETIONS, prompt=prompt + " More.", cache_salt="b") == (0, 1)
+
+
+def test_the_engine_hits_its_cache_for_a_next_turn_and_never_across_tenants(servers):
+    messages = [says("user", "For the engine."), *LONG]
+    edited = [*messages[:3], ASK, *messages[3:]]
+    for salt in (None, "a", "b", "None", "cache_salt"):
+        assert servers.engine_hits(CHAT, messages=messages, cache_salt=salt) == 0
+        length = len(servers.ours.worker.requests()[0]["token_ids"])
+        assert servers.engine_hits(CHAT, messages=[*messages, ANSWER, ASK], cache_salt=salt) / length > 0.99
+        assert 0.3 < servers.engine_hits(CHAT, messages=edited, cache_salt=salt) / length < 0.5
+
+
+def test_blocks_that_the_engine_hashed_itself_are_hit_too(servers):
+    prompt = "Sent as ids first. " * 1000
+    ids = expected("qwen3", prompt)
+    servers.same(COMPLETIONS, prompt=ids, max_tokens=1, cache_salt="a")
+    assert servers.engine_hits(COMPLETIONS, prompt=prompt + "More.", cache_salt="a") > 0.98 * len(ids)
+
+
+def test_a_fault_after_known_messages_gets_vllms_own_error(servers):
+    known = CONVERSATIONS["tool call"]
+    servers.same(CHAT, messages=known)
+    for fields in (
+        {"messages": [*known, {"content": "No role."}]},
+        {"messages": [*known, 5]},
+        {"messages": {"role": "user"}},
+        {"messages": known, "temperature": "warm"},
+        {"messages": known, "cache_salt": ["a"]},
+        {"messages": known, "tools": [5]},
+    ):
+        servers.same(CHAT, 400, **fields)
 
 
 def test_concurrent_conversations_keep_their_own_ids(servers):
@@ -212,7 +258,8 @@ def test_what_cannot_be_done_exactly_is_left_to_vllm_counted_and_logged_once(
     ids=range(7),
 )
 def test_odd_messages_get_vllms_own_answer(servers, messages):
-    servers.same(CHAT, None, messages=messages)
+    for _ in range(2):  # the second time, the plug-in may know them
+        servers.same(CHAT, None, messages=messages)
     servers.same(CHAT, messages=[ASK])
 
 
@@ -236,3 +283,9 @@ def test_json_is_read_as_vllm_reads_it(servers, value):
     for data in (body, b"\xef\xbb\xbf" + body, b'{"prompt": %s}' % value):
         ours, stock = (ask(server.port, TOKENIZE, data) for server in (servers.ours, servers.stock))
         assert (ours.status, ours.text) == (stock.status, stock.text)
+    results = []
+    for server in (servers.ours, servers.stock):
+        server.worker.forget()
+        status = ask(server.port, CHAT, body).status
+        results.append((status, [each["token_ids"] for each in server.worker.requests()]))
+    assert results[0] == results[1]
