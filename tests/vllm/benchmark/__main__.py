@@ -6,6 +6,7 @@ about 48 GB. Flags that are not listed here go to vLLM.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import shutil
@@ -83,8 +84,8 @@ def measure_cases(stack, model, options, file):
         conversations[tokens].warm_up(stack.contenders)
     kinds = [(kind, count) for kind, count in (("cached", options.turns), ("new", options.new)) if count > 0]
     for (kind, count), load, tokens in itertools.product(kinds, options.loads, conversations):
-        with LOADS[load](stack, model.name):
-            rounds = getattr(conversations[tokens], kind)(stack.contenders, count)
+        background = functools.partial(LOADS[load], stack, model.name)
+        rounds = getattr(conversations[tokens], kind)(stack.contenders, count, background)
         print_table(f"{tokens} tokens, {kind}, {load}", rounds, list(stack.contenders))
         plain = [{name: sample._asdict() for name, sample in each.items()} for each in rounds]
         print(json.dumps({"tokens": tokens, "kind": kind, "load": load, "rounds": plain}), file=file)

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import psutil
 
 from dynamo_graphtok.local.cluster import ScriptedWorker
+from dynamo_graphtok.local.models import Script
 from dynamo_graphtok.local.processes import HOST, free_ports
 
 from ..servers import ENGINE_FLAGS, OFFLINE, START_SECONDS, TOOL_FLAGS, dynamo_worker, is_healthy, start
 from . import shared_engine
+
+_NO_TOKEN = 151_900  # random weights also sample the ids that pad the vocabulary
 
 
 class Contender(NamedTuple):
@@ -71,6 +74,7 @@ def dynamo_stack(cluster, model, is_scripted, flags):
 def _start_engine(cluster, arguments, is_scripted, env, **options):
     if is_scripted:
         worker = start(cluster, "vllm", [*arguments, *ENGINE_FLAGS], records=False, env=env, **options)
+        worker.play(Script([_NO_TOKEN]))
         return worker.process, worker
     arguments = [*arguments, "--load-format", "dummy"]
     return cluster.start("vllm", arguments, env=OFFLINE | env, **options), None

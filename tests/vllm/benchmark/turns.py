@@ -61,31 +61,36 @@ class Conversations:
         for contender in contenders.values():
             measure(contender, self._body(self._mark))
 
-    def new(self, contenders, count):
+    def new(self, contenders, count, load):
         """Measure `count` conversations for each, of which the engine has at most the system prompt."""
-        return self._rounds(contenders, count, lambda name: self._body(next(_marks)))
+        rounds = []
+        for _ in range(count):
+            with load():
+                rounds.append(
+                    self._round(contenders, {name: self._body(next(_marks)) for name in contenders})
+                )
+        return rounds
 
-    def cached(self, contenders, count):
+    def cached(self, contenders, count, load):
         """Measure `count` next turns for each. All share the start, and add turns under their marks."""
-        samples = []
-        while len(samples) < count:
-            marks, added = {name: next(_marks) for name in contenders}, []
+        rounds = []
+        while len(rounds) < count:
+            marks, added, branch = {name: next(_marks) for name in contenders}, [], []
+            with load():  # anew each time, or its sequences would grow until they filled the engine's cache
+                for _ in range(min(_BRANCH_TURNS, count - len(rounds)) + 1):
+                    added.append(next(self._turns))
+                    bodies = {name: self._body(self._mark, added, marks[name]) for name in contenders}
+                    branch.append(self._round(contenders, bodies))
+            rounds += branch[1:]  # the first is a rewind
+        return rounds
 
-            def body(name, marks=marks, added=added):
-                return self._body(self._mark, b"".join(map(marks[name].join, added)))
+    def _round(self, contenders, bodies):
+        order = self._rng.sample(list(contenders), len(contenders))
+        return {name: measure(contenders[name], bodies[name]) for name in order}
 
-            for step in range(min(_BRANCH_TURNS, count - len(samples)) + 1):
-                added.append(next(self._turns))
-                measured = self._rounds(contenders, 1, body)
-                samples += measured if step else []  # the first step is a rewind
-        return samples
-
-    def _rounds(self, contenders, count, body):
-        orders = (self._rng.sample(list(contenders), len(contenders)) for _ in range(count))
-        return [{name: measure(contenders[name], body(name)) for name in order} for order in orders]
-
-    def _body(self, mark, added=b""):
-        return b"".join(self._envelope.fill(mark, 1, b"".join(map(mark.join, self._start)) + _QUERY + added))
+    def _body(self, mark, added=(), added_mark=b""):
+        turns = [*map(mark.join, self._start), _QUERY, *map(added_mark.join, added)]
+        return b"".join(self._envelope.fill(mark, 1, b"".join(turns)))
 
 
 @contextlib.contextmanager
