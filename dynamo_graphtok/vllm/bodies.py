@@ -13,7 +13,8 @@ _OTHER_PATHS = ("/v1/completions", "/v1/messages", "/v1/responses", "/tokenize")
 
 def replace_parsers(app: Any, parse_chat: Parse) -> None:
     """Change the routes of vLLM's FastAPI `app` that take prompts."""
-    parsers = {"/v1/chat/completions": parse_chat, **dict.fromkeys(_OTHER_PATHS, msgspec.json.decode)}
+    parsers: dict[str, Parse] = dict.fromkeys(_OTHER_PATHS, msgspec.json.decode)
+    parsers["/v1/chat/completions"] = parse_chat
     for route in app.routes:
         if isinstance(route, APIRoute) and route.path in parsers:
             route.app = request_response(_with_parser(route.get_route_handler(), parsers[route.path]))
