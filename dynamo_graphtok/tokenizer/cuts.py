@@ -67,12 +67,13 @@ class Cuts:
     """Finds safe cuts in UTF-8, as byte offsets. It finds a near one, which need not be the nearest.
 
     Attributes:
+        spec: The tokenizer that they are safe for.
         lead: A text that `encode_rest` puts first, to take the tokenizer's space. Usually empty.
         lead_ids: The number of ids that `lead` gives.
     """
 
     def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+        self.spec = spec
         self._joined = _neighbours(token.text for token in spec.added)
         texts = [(token, token.text.decode()) for token in spec.added]
         self._strip_left = {text[0] for token, text in texts if token.lstrip}
@@ -95,7 +96,7 @@ class Cuts:
     def _choose_lead(self) -> None:
         """A private-use character that the vocabulary lacks: it falls back to bytes, which never merge."""
         known = set(
-            points_of(b"".join([*self._spec.vocab, *(t.text for t in self._spec.added)]).decode()).tolist()
+            points_of(b"".join([*self.spec.vocab, *(t.text for t in self.spec.added)]).decode()).tolist()
         )
         self.lead = chr(next(point for point in range(0xF0000, 0x110000) if point not in known)).encode()
         self.lead_ids = 1 + len(self.lead)
@@ -104,7 +105,7 @@ class Cuts:
         by_followers = defaultdict(list)
         for a in range(128):
             row = self._safe_pairs[self._class_of[a]]
-            candidates = b" " if self._spec.prefix else range(128)
+            candidates = b" " if self.spec.prefix else range(128)
             by_followers[bytes(b for b in candidates if row[self._class_of[b]])].append(a)
         return [
             b"%s(?=%s)" % (_byte_set(firsts), _byte_set(seconds))
@@ -116,7 +117,7 @@ class Cuts:
         first, last = cut - 1, cut + _character_length(data[cut])
         while first > cut - 4 and first >= start and data[first] & 0xC0 == 0x80:
             first -= 1
-        if self._spec.nfc:
+        if self.spec.nfc:
             last += _character_length(data[last]) if last < end else 1
         if first < start or last > end:
             return False
@@ -124,27 +125,27 @@ class Cuts:
             around = data[first:last].decode()
         except UnicodeDecodeError:
             return False
-        if self._spec.nfc and not around.isascii() and not all(map(_ignores_nfc, around)):
+        if self.spec.nfc and not around.isascii() and not all(map(_ignores_nfc, around)):
             return False
-        return self._parts(around.replace(SPACE_BAR, " ")[:2] if self._spec.by_character else around[:2])
+        return self._parts(around.replace(SPACE_BAR, " ")[:2] if self.spec.by_character else around[:2])
 
     def _parts(self, pair: str) -> bool:
         """Whether two characters that NFC leaves alone may be cut apart."""
         a, b = pair[0], pair[1]
         if pair in self._joined or a in self._prefixed_after:
             return False
-        if self._spec.strips and self._may_strip(a, b):
+        if self.spec.strips and self._may_strip(a, b):
             return False
-        if self._spec.by_character:
+        if self.spec.by_character:
             return True
         # With no lead, only text that starts with a space is spared the tokenizer's own.
         return self._safe_pairs[self._class_of[ord(a)]][self._class_of[ord(b)]] and (
-            b == " " or not self._spec.prefix
+            b == " " or not self.spec.prefix
         )
 
     def _may_strip(self, a: str, b: str) -> bool:
         if a in WHITE_SPACE:
-            return b in WHITE_SPACE or b in self._strip_left or bool(self._spec.prefix)
+            return b in WHITE_SPACE or b in self._strip_left or bool(self.spec.prefix)
         return b in WHITE_SPACE and a in self._strip_right
 
     def encode_rest(self, encode: Callable[[Any], Any], data: bytes | memoryview) -> Any:
@@ -186,7 +187,7 @@ class Cuts:
 
     def parts(self, data: bytes, limit: int) -> Iterator[memoryview]:
         """Cut a text into parts of at most `limit` bytes, except where a longer stretch has no cut."""
-        if self._spec.prefix:
+        if self.spec.prefix:
             limit -= limit // 8  # room for the lead, and for the spaces that the tokenizer adds
         view, start = memoryview(data), 0
         while len(data) - start > limit:

@@ -61,6 +61,22 @@ class Spec(Pipeline):
             **{field.name: getattr(pipeline, field.name) for field in dataclasses.fields(Pipeline)}, **model
         )
 
+    def length(self, text: bytes) -> int:
+        """The bytes of an entry or a text. By character, U+2581 counts as the space that it stands for."""
+        return len(text.replace(SPACE_BAR.encode(), b" ") if self.by_character else text)
+
+    @functools.cached_property
+    def token_lengths(self) -> NDArray[np.int32]:
+        """The `length` of each id's text."""
+        ids = np.fromiter(self.vocab.values(), np.int64)
+        size = 1 + max(ids.max(initial=0), *self.byte_ids, *(added.id for added in self.added))
+        lengths = np.zeros(size, np.int32)
+        lengths[ids] = np.fromiter(map(self.length if self.by_character else len, self.vocab), np.int32)
+        lengths[[token for token in self.byte_ids if token >= 0]] = 1
+        for added in self.added:
+            lengths[added.id] = lengths[added.id] or self.length(added.text)
+        return lengths
+
 
 class _BpeSection(msgspec.Struct):
     """The `model` of a tokenizer.json."""

@@ -28,23 +28,12 @@ class TokenCounter:
         self._misleading += {
             added.text[:2] for added in spec.added if spec.prefix or added.lstrip or added.rstrip
         }
-        length: Callable[[bytes], int] = len
         if spec.by_character:
-            bar = SPACE_BAR.encode()
-            self._misleading.append(bar)
-
-            def length(text: bytes) -> int:
-                return len(text.replace(bar, b" "))
-
-        ids = np.fromiter(spec.vocab.values(), np.int64)
-        size = 1 + max(ids.max(initial=0), *spec.byte_ids, *(added.id for added in spec.added))
-        self._lengths = lengths = np.zeros(size, np.int32)
-        lengths[ids] = np.fromiter(map(length, spec.vocab), np.int32)
-        lengths[[token for token in spec.byte_ids if token >= 0]] = 1
-        for added in spec.added:
-            lengths[added.id] = lengths[added.id] or length(added.text)
-            if lengths[added.id] != length(added.text):
-                self._misleading.append(added.text)
+            self._misleading.append(SPACE_BAR.encode())
+        self._lengths = lengths = spec.token_lengths
+        self._misleading += [
+            added.text for added in spec.added if lengths[added.id] != spec.length(added.text)
+        ]
         self._length_of = self._lengths.data
 
     def _keeps_length(self, span: bytes) -> bool:

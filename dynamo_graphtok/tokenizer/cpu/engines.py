@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..reference import Reference
 from ..text import Flat, Ids, Text, as_str, flatten, join_ids, unflatten
 from .presplit import Presplitter
 from .setup import FastSetup
+from .windows import WINDOW, Windows
 
 if TYPE_CHECKING:
     import fastokens
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
 # Parts run on all cores, and most are pure ASCII, which goes to and from `str` as a plain copy.
 PART_BYTES = 16 << 10
 _ID, _OFFSET = np.dtype(np.uint32), np.dtype(np.int64)
+_LONG = 2 * WINDOW
+
+
+def _long_apart(
+    texts: list[str], encode_short: Callable[[list[str]], Flat], encode_long: Callable[[str], Ids]
+) -> Flat:
+    flat = encode_short([text if len(text) <= _LONG else "" for text in texts])
+    if max(map(len, texts)) <= _LONG:
+        return flat
+    pairs = zip(texts, unflatten(flat), strict=True)
+    return flatten([ids if len(text) <= _LONG else encode_long(text) for text, ids in pairs])
 
 
 class ReferenceEngine:
@@ -59,9 +72,28 @@ class FastEngine:
         self._cuts = cuts
         self._needs_reference = setup.needs_reference
         self._presplits = setup.presplits
-        self._fast = self._in_fastokens
-        if setup.presplits:
-            self._fast = Presplitter(setup.pipeline, setup.marks_pieces, self._in_fastokens).encode
+        self._presplitter = Presplitter(setup.pipeline, setup.marks_pieces, self._in_fastokens)
+        self._windows = Windows(cuts.spec, self._encode_window)
+        self._leaves_nfc = cuts.spec.nfc and not setup.presplits  # to fastokens
+
+    def _fast(self, texts: list[str]) -> Flat:
+        if max(map(len, texts), default=0) > _LONG:
+            return _long_apart(texts, self._fast, self._encode_long)
+        return self._presplitter.encode(texts) if self._presplits else self._in_fastokens(texts)
+
+    def _encode_long(self, text: str) -> Ids:
+        """Encode a long stretch without a safe cut, in little memory if that can be done exactly."""
+        if self._leaves_nfc and not unicodedata.is_normalized("NFC", text):
+            return self._in_fastokens([text])[0]
+        whole = self._presplitter.encode_segments
+
+        def in_windows(segment: str) -> Ids:
+            return whole([segment])[0] if (ids := self._windows.encode(segment)) is None else ids
+
+        return self._presplitter.encode([text], lambda segments: _long_apart(segments, whole, in_windows))[0]
+
+    def _encode_window(self, text: str) -> Ids | None:
+        return None if self._needs_reference(text) else self._presplitter.encode_segments([text])[0]
 
     def _in_fastokens(self, texts: list[str]) -> Flat:
         ids, offsets = self._encode_flat(texts)

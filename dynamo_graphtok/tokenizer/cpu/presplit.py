@@ -88,7 +88,13 @@ class Presplitter:
         starts = np.flatnonzero(automaton.piece_starts(classes))
         return text_of(np.insert(points, starts, ord(PIECE_MARK))).split(SEGMENT_MARK)
 
-    def encode(self, texts: list[str]) -> Flat:
+    def encode_segments(self, segments: list[str]) -> Flat:
+        if self._marks_pieces:
+            segments = [marked for block in _blocks(segments) for marked in self._marked(block)]
+        return self._encode_segments(segments)
+
+    def encode(self, texts: list[str], encode_segments: Callable[[list[str]], Flat] | None = None) -> Flat:
+        """Encode texts, perhaps with a stand-in for the method `encode_segments`."""
         segments: list[str] = []
         token_ids: list[int] = []
         followers: list[int] = []  # for each added token, the segment after it
@@ -99,9 +105,7 @@ class Presplitter:
             segments += own_segments
             token_ids += own_ids
             firsts.append(len(segments))
-        if self._marks_pieces:
-            segments = [marked for block in _blocks(segments) for marked in self._marked(block)]
-        ids, offsets = self._encode_segments(segments)
+        ids, offsets = (encode_segments or self.encode_segments)(segments)
         if not token_ids:
             return ids, offsets
         tokens_before = np.array(firsts) - np.arange(len(firsts))

@@ -101,9 +101,14 @@ class SplitAutomaton:
     def piece_starts(self, classes: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """For each character, whether a piece starts there. It scans as kernels/split.cu does."""
         forward, backward = self.effects
+        return self.decide(forward.scan(classes), classes, backward.scan(classes[::-1])[::-1])
+
+    def decide(
+        self, befores: NDArray[np.uint16], classes: NDArray[np.uint8], afters: NDArray[np.uint16]
+    ) -> NDArray[np.bool_]:
+        """The same, given the states on both sides of each character."""
         _, class_count, after_count = map(np.int32, self.starts.shape)
-        rows = forward.scan(classes) * class_count + classes
-        return self.starts.take(rows * after_count + backward.scan(classes[::-1])[::-1])
+        return self.starts.take((befores * class_count + classes) * after_count + afters)
 
     @functools.cached_property
     def safe_pairs(self) -> NDArray[np.bool_]:

@@ -52,9 +52,9 @@ class Effects:
             columns.append(self.step[columns[earlier], character_class])
         return np.stack(columns, axis=1, dtype=np.uint16, casting="unsafe")
 
-    def scan(self, classes: NDArray[np.uint8]) -> NDArray[np.uint16]:
-        """The state before each character, starting from state 0."""
-        found = np.zeros(len(classes), np.uint16)
+    def scan(self, classes: NDArray[np.uint8], first: int = 0) -> NDArray[np.uint16]:
+        """The state before each character, starting from state `first`."""
+        found = np.full(len(classes), first, np.uint16)
         found[1:] = self.step[self.states].take(classes[:-1])
         count, distance = np.int32(len(self.step)), 1
         # Each round doubles the stretch that an effect covers. Two rounds settle nearly all of a real text.
