@@ -18,6 +18,7 @@ from jinja2.idtracking import VAR_LOAD_UNDEFINED, symbols_for_node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from .compiler import call_lookup
 from .compiler.expressions import COMPARISONS, Scope, parameter, unsupported
 from .compiler.template import TemplateDialect
 from .dynamo import operators
@@ -77,7 +78,7 @@ def _tojson(
     )
 
 
-_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.filters |= {"tojson": _tojson, call_lookup.FILTER: call_lookup.calling}
 
 
 def _bound(function: Any) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.replies.schemas import TYPES_OF_VALUES
 
 from . import xgrammar as xg
-from .schema_references import ANNOTATIONS, References
+from .schema_references import ANNOTATIONS, GrammarCopies, References
 
 _END = "<|close|>argument<|sep|>"
 _TEXT = xg.any_text(["<|close|>"])
@@ -23,7 +23,7 @@ _UNIONS = {"anyOf", "oneOf"}
 _UNREPRODUCED = {"allOf", "not", "if", "$id", "$defs", "definitions"}
 
 
-def arguments(parameters: Any) -> xg.Part:
+def arguments(parameters: Any, copies: GrammarCopies) -> xg.Part:
     """Return the grammar for a tool's schema: its required arguments in order, then any of the others."""
     if isinstance(parameters, dict) and "$ref" in parameters:
         raise _unreproduced()
@@ -34,19 +34,22 @@ def arguments(parameters: Any) -> xg.Part:
         raise _unreproduced()
     if not all(key in properties for key in required):
         return _ANY_ARGUMENTS
-    references = References(parameters)
-    definitions = references.definitions
-    if "$ref" in str(definitions):
+    references = References(parameters, copies)
+    if "$ref" in str(references.definitions):
         raise _unreproduced()
-    tags = {key: _argument(key, references.expand(schema), definitions) for key, schema in properties.items()}
-    others = [tag for key, tag in tags.items() if key not in required]
+    tags = {key: _argument(key, references.expand(schema), references) for key, schema in properties.items()}
+    optional = dict(tags)
+    for key in required:
+        if optional.pop(key, None) is None:  # it is listed twice
+            copies.add(tags[key])
+    others = list(optional.values())
     rest = [xg.star(xg.one_of(others))] if others else []
     if required:
         return xg.sequence(*(tags[key] for key in required), *rest)
     return rest[0] if rest else xg.text("")
 
 
-def _argument(key: str, schema: Any, definitions: dict[str, Any]) -> xg.Part:
+def _argument(key: str, schema: Any, references: References) -> xg.Part:
     schema = {} if schema is True else schema
     types = _types(schema)
     key = key.replace("&", "&amp;").replace('"', "&quot;")
@@ -54,7 +57,11 @@ def _argument(key: str, schema: Any, definitions: dict[str, Any]) -> xg.Part:
     for kind in _TYPES:
         if kind in types and not (kind == "integer" and "number" in types):
             narrowed = _narrow(schema, kind)
-            content = _string(narrowed) if kind == "string" else xg.schema(narrowed | definitions)
+            if kind == "string":
+                content = _string(narrowed)
+            else:
+                references.copies.add(references.definitions)
+                content = xg.schema(narrowed | references.definitions)
             written = "number" if kind == "integer" else kind
             tags.append(xg.tag(f'<|open|>argument key="{key}" type="{written}"<|sep|>', content, _END))
     if not tags:

@@ -2,17 +2,35 @@
 
 from typing import Any
 
-from dynamo_graphtok.chat.outcomes import HandOver
+import msgspec
+
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 
 ANNOTATIONS = {"description", "title", "default", "examples", "deprecated"}
 _MAX_NODES = 10_000  # writing references out can multiply them
 _MAX_DEPTH = 50  # which a recursive definition reaches too
+_MAX_COPIED_MB = 4
+
+
+class GrammarCopies:
+    """Counts what one grammar repeats of the tools' schemas, which can be far more than the request holds."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def add(self, value: Any) -> None:
+        self._bytes += len(msgspec.json.encode(value))
+        if self._bytes > _MAX_COPIED_MB << 20:
+            raise Refusal(
+                400, f"The tools' schemas repeat over {_MAX_COPIED_MB} MB once they are written out."
+            )
 
 
 class References:
     """The definitions in one tool's schema. A reference to anything else raises `HandOver`."""
 
-    def __init__(self, root: dict[str, Any]) -> None:
+    def __init__(self, root: dict[str, Any], copies: GrammarCopies) -> None:
+        self.copies = copies
         self.definitions: dict[str, Any] = {key: root[key] for key in ("$defs", "definitions") if key in root}
         self._targets = {
             f"#/{key}/{name}": target
@@ -31,6 +49,7 @@ class References:
             beside = {key: value for key, value in node.items() if key != "$ref"}
             if not isinstance(target, dict) or not ANNOTATIONS.issuperset(beside):
                 break
+            self.copies.add(target)
             node = target | beside
         raise HandOver("structural_tag")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import kimi_k3_arguments
 from . import xgrammar as xg
-from .schema_references import References
+from .schema_references import GrammarCopies, References
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _GLM_MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -52,9 +52,11 @@ def _qwen_xml(calls: AllowedCalls) -> xg.Part:
 
 
 def _glm(calls: AllowedCalls) -> xg.Part:
+    copies = GrammarCopies()
+
     def content(schema: Any) -> xg.Part:
         if isinstance(schema, dict) and isinstance(properties := schema.get("properties"), dict):
-            follow = References(schema).follow
+            follow = References(schema, copies).follow
             schema = schema | {"properties": {key: follow(value) for key, value in properties.items()}}
         return xg.schema(schema, "glm_xml")
 
@@ -99,11 +101,12 @@ def _kimi_k2(calls: AllowedCalls) -> xg.Part:
 
 
 def _kimi_k3(calls: AllowedCalls) -> xg.Part:
+    copies = GrammarCopies()
     opening, index = "<|open|>tools<|sep|>", (xg.regex("[1-9][0-9]*"), xg.text('"<|sep|>'))
     tags = [
         xg.tag(
             f'<|open|>call tool="{name}" index="',
-            xg.sequence(*index, kimi_k3_arguments.arguments(schema)),
+            xg.sequence(*index, kimi_k3_arguments.arguments(schema, copies)),
             "<|close|>call<|sep|>",
         )
         for name, schema in calls.tools

@@ -12,6 +12,7 @@ import jinja2
 from jinja2 import nodes
 
 from ..resume.analysis import Survey, is_count
+from .call_lookup import look_calls_up
 from .uses import assigned, field_of, walk
 
 _REPLACEMENT = """\
@@ -31,6 +32,7 @@ def rewrite(tree: nodes.Template, parser: jinja2.Environment) -> None:
     """Apply every rewrite to `tree`, in place."""
     _hoist_searches(tree, parser)
     _count_by_loop(tree, parser)
+    look_calls_up(tree, parser)
     survey = Survey(tree)
     for loop in list(tree.find_all(nodes.For)):
         _end_finished_search(loop)

@@ -27,7 +27,7 @@ class Compiler:
         spaces = (node.name for node in tree.find_all(nodes.NSRef))
         self._top = dialect({}, frozenset(self._survey.macros), frozenset(spaces)).inner(names, 0)
         lines = [f"{v} = variables.get({name!r}, UNDEFINED)" for name, v in self._top.variables.items()]
-        lines += ["out = run.plan.pending", *self._block(tree.body, self._top)]
+        lines += ["out, patience = run.plan.pending, PATIENCE.get()", *self._block(tree.body, self._top)]
         self.source = "\n".join(["def render(variables, run):", *_indented(lines)])
 
     def _block(self, body: list[nodes.Node], scope: Scope) -> Iterator[str]:
@@ -107,6 +107,7 @@ class Compiler:
             yield from self._plain_head(node, n, outer, "loop" in uses.names or bool(node.else_))
         # What an iteration sets is gone by the next one, and never seen outside.
         lines = [*_inherited(own, scope, outer), *_assignment(node.target, f"element{n}", scope)]
+        lines.append("if monotonic() > patience.until: patience.expire()")
         if resumable and isinstance(node.target, nodes.Name):
             for index, field in enumerate(_fields_to_fetch(node, node.target.name)):
                 lines.append(f"field{n}_{index} = {scope.code(nodes.Getattr(node.target, field, 'load'))}")

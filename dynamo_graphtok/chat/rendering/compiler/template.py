@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from dynamo_graphtok.tokenizer.spans import Section
 
 from ...outcomes import HandOver, Refusal
 from ..dynamo import builtins, operators
+from ..patience import PATIENCE, Interrupted
 from ..ranges.body import CURRENT, Body
 from ..resume.derived import Forgotten
 from ..resume.fingerprints import FAILED
@@ -87,6 +89,7 @@ class Template:
 
     def __init__(self, source: str, dialect: TemplateDialect = DYNAMO) -> None:
         names = {**dialect.runtime, "Loop": Loop, "ToolsMemo": ToolsMemo, "Search": Search, "FAILED": FAILED}
+        names |= {"PATIENCE": PATIENCE, "monotonic": time.monotonic}
         try:
             tree = dialect.parse(source)
             rewrite(tree, _PARSER)
@@ -118,7 +121,7 @@ class Template:
             self._render({**self._functions, **variables}, run)
             run.plan.end_section()
             return TemplateOutput(run.plan.sections, run.traces)
-        except (HandOver, Refusal, Forgotten):
+        except (HandOver, Refusal, Forgotten, Interrupted):
             raise
         except Exception as error:  # Python has no meaning for what the template did; the engine may
             raise HandOver(

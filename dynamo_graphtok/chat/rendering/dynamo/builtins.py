@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ..compiler import call_lookup
 from ..ranges.body import resolved
 from ..resume.conversation import Messages
 from ..tools import ToolList
@@ -115,6 +116,7 @@ def _from_json(value: Any) -> Any:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     **LAYOUT_FILTERS,
+    call_lookup.FILTER: call_lookup.calling,
     "capitalize": lambda value: text_filters.sortable(value).capitalize(),
     "count": length,
     "d": _default,

@@ -5,6 +5,7 @@ fails too, and `unsupported` for the rest, which sends the request to stock Dyna
 placeholders (see `body`), so a function that looks inside text resolves it first.
 """
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -166,7 +167,9 @@ def add(left: Any, right: Any) -> Any:
     if type(left) is str or type(right) is str or left is UNDEFINED or right is UNDEFINED:
         return joined((left, right))
     if is_list(left) and is_list(right):
-        return Lazy([*left, *right])
+        both = Lazy(left)
+        both += right
+        return both
     return integer(left) + integer(right)
 
 
@@ -214,6 +217,11 @@ def contains(member: Any, container: Any) -> bool:
     if isinstance(container, dict):
         return (resolved(member) if type(member) is str and MARK in member else member) in container
     if is_list(container):
+        if type(member) is str and MARK not in member:  # templates search lists of names in their loops
+            with contextlib.suppress(TypeError):
+                return member in container or (
+                    MARK in "".join(container) and member in resolved([*container])
+                )
         return any(equal(member, element) for element in container)
     if container is UNDEFINED:
         return False

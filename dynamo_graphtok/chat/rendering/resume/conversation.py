@@ -21,7 +21,7 @@ class Conversation:
         key: What tells a list that the template derived from the request's messages.
     """
 
-    __slots__ = ("_load", "_skipped", "key", "loaded", "reach", "shared")
+    __slots__ = ("_load", "_skipped", "calls", "key", "loaded", "reach", "shared")
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Conversation:
         self._load, self._skipped, self.shared, self.key = load, skipped, shared, key
         self.loaded: list[Any] = [None] * skipped + rest
         self.reach = -1  # the furthest position read; the length if the template asked where it ends
+        self.calls: dict[str, dict[str, Message]] | None = None  # an index, once `call_lookup` needs it
 
     def between(self, start: int, stop: int) -> list[Message]:
         """Return some messages, and load those that are missing."""
