@@ -48,7 +48,7 @@ def on_gpu(model, engine):
 @pytest.fixture
 def small_groups(monkeypatch):
     monkeypatch.setattr(batch, "GROUP_BYTES", 2000)
-    monkeypatch.setattr(encoder, "_CPU_SHARES", dict.fromkeys(("cpu", "reference"), (2, 2000)))
+    monkeypatch.setattr(encoder, "_CPU_SHARES", dict.fromkeys(("cpu", "reference"), (2, (1000, 2000))))
 
 
 def expected(tokenizer, texts, special=True):

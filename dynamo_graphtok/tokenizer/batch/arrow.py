@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -90,25 +89,40 @@ class ArrowColumn(TextColumn):
     def read(self, group: range) -> list[memoryview]:
         return [buffer[offsets[0] : offsets[-1]] for buffer, offsets in self._by_buffer(group)]
 
-    def texts(self, group: range) -> list[memoryview]:
-        return [
-            buffer[start:end]
-            for buffer, offsets in self._by_buffer(group)
-            for start, end in itertools.pairwise(offsets.tolist())
-        ]
+    def texts(self, group: range) -> list[str]:
+        texts = []
+        for buffer, offsets in self._by_buffer(group):
+            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(buffer)]
+            strings = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+            try:
+                strings.validate(full=True)  # without the GIL, which also brings them into the CPU's cache
+            except pa.ArrowInvalid:
+                raise InputError("invalid UTF-8") from None
+            texts += strings.to_numpy(zero_copy_only=False).tolist()
+        return texts
 
     def row(self, index: int) -> int:
         return index if self._valid is None else int(np.flatnonzero(self._valid)[index])
 
     def wrap(self, flat: Flat) -> pa.Array | pa.ChunkedArray:
-        """Wrap these texts' ids without a copy, and put the nulls back."""
-        ids, offsets = flat
-        validity = None
-        if self._valid is not None:
-            offsets = offsets[np.append(0, np.cumsum(self._valid))]
-            validity = pa.py_buffer(np.packbits(self._valid, bitorder="little"))
-        # `pa.array` would import pandas, which takes longer than most batches.
-        values = pa.Array.from_buffers(pa.uint32(), len(ids), [None, pa.py_buffer(ids)])
-        buffers = [validity, pa.py_buffer(offsets)]
-        lists = pa.Array.from_buffers(ID_LISTS, len(offsets) - 1, buffers, children=[values])
+        lists = id_lists(flat, self._valid)
         return pa.chunked_array([lists]) if self._is_chunked else lists
+
+
+def id_lists(flat: Flat, valid: np.ndarray | None = None) -> pa.Array:
+    """Wrap ids without a copy. `valid` says which rows they belong to, and the others are null."""
+    ids, offsets = flat
+    validity = None
+    if valid is not None:
+        offsets = offsets[np.append(0, np.cumsum(valid))]
+        validity = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    # `pa.array` would import pandas, which takes longer than most batches.
+    values = pa.Array.from_buffers(pa.uint32(), len(ids), [None, pa.py_buffer(ids)])
+    buffers = [validity, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(ID_LISTS, len(offsets) - 1, buffers, children=[values])
+
+
+def flat_ids(lists: pa.Array | pa.ChunkedArray) -> Flat:
+    """View the ids and offsets of what `encode_batch` returned. A null has no ids."""
+    _, offsets, _, ids = (lists.chunk(0) if isinstance(lists, pa.ChunkedArray) else lists).buffers()
+    return np.frombuffer(ids, np.uint32), np.frombuffer(offsets, np.int64)

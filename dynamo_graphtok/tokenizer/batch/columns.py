@@ -39,8 +39,8 @@ class TextColumn(abc.ABC):
         """Return a few buffers that hold the group's bytes in order."""
 
     @abc.abstractmethod
-    def texts(self, group: range) -> Sequence[str | bytes | memoryview]:
-        """Return each text of the group, in the form that costs the least."""
+    def texts(self, group: range) -> Sequence[str | bytes]:
+        """Return each text of the group, for a CPU engine. It may raise `InputError` for invalid UTF-8."""
 
     @abc.abstractmethod
     def wrap(self, flat: Flat) -> Any:
@@ -55,12 +55,19 @@ class TextColumn(abc.ABC):
     def text(self, index: int) -> bytes:
         return b"".join(self.read(range(index, index + 1)))
 
-    def groups(self, most_bytes: int, most_texts: int, bytes_per_text: int = 0) -> list[range]:
-        """Divide the texts into groups within these limits. A text that exceeds them stands alone."""
+    def groups(self, sizes: tuple[int, int], most_texts: int, bytes_per_text: int = 0) -> list[range]:
+        """Divide the texts into groups. A text that is too long for its group stands alone.
+
+        A group's limit goes from the first of `sizes`, in bytes, at either end of the batch to the second in
+        its middle. So the stages of a pipeline soon all have work, and they finish together.
+        """
+        least, most = sizes
         weights = self.offsets + bytes_per_text * np.arange(len(self.offsets))
-        edges = [0]
+        edges, total = [0], int(weights[-1])
         while (first := edges[-1]) < len(self):
-            end = int(weights.searchsorted(weights[first] + most_bytes, "right")) - 1
+            done = int(weights[first])
+            limit = min(least + done // 2, max((total - done) // 2, least), most)
+            end = int(weights.searchsorted(done + limit, "right")) - 1
             edges.append(max(min(end, first + most_texts), first + 1))
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
@@ -87,15 +94,24 @@ class ListColumn(TextColumn):
     """Python's strings and bytes. They are joined a group at a time, which stays in the CPU's cache."""
 
     def __init__(self, texts: Iterable[Text]) -> None:
-        # An ASCII `str` is as long as its UTF-8, so it need not be converted yet.
-        self._texts = [
-            text if type(text) is bytes or (type(text) is str and text.isascii()) else _converted(index, text)
-            for index, text in enumerate(texts)
-        ]
-        self.offsets = offsets_of(self._texts)
+        self._texts: list[Any] = list(texts)
+        # Each text's UTF-8. An ASCII `str` is its own, so if all are strings, a character stands for a byte.
+        self._utf8: list[Any]
+        self._are_strings = (kinds := set(map(type, self._texts))) == {str}
+        if self._are_strings:
+            self._utf8 = [
+                text if text.isascii() else _converted(index, text).decode("latin-1")
+                for index, text in enumerate(self._texts)
+            ]
+        elif kinds == {bytes}:
+            self._utf8 = self._texts
+        else:
+            self._utf8 = self._texts = list(itertools.starmap(_converted, enumerate(self._texts)))
+        self.offsets = offsets_of(self._utf8)
 
     def read(self, group: range) -> Sequence[bytes]:
-        return [b"".join([text.encode() if isinstance(text, str) else text for text in self.texts(group)])]
+        texts = self._utf8[group.start : group.stop]
+        return ["".join(texts).encode("latin-1") if self._are_strings else b"".join(texts)]
 
     def texts(self, group: range) -> Sequence[str | bytes]:
         return self._texts[group.start : group.stop]

@@ -24,9 +24,9 @@ from .columns import ListColumn, TextColumn
 from .joiner import IdJoiner, start_task
 
 _CORES = os.cpu_count() or 1
-# The threads, and the bytes of a group, by engine. fastokens spreads each group over the cores itself, so a
+# The threads, and the sizes of groups, by engine. fastokens spreads each group over the cores itself, so a
 # few threads are enough to keep those busy while Python makes the next group's strings.
-_CPU_SHARES = {"cpu": (min(4, _CORES), 1 << 20), "reference": (_CORES, 32 << 10)}
+_CPU_SHARES = {"cpu": (min(3, _CORES), (512 << 10, 2 << 20)), "reference": (_CORES, (8 << 10, 64 << 10))}
 _CPU_GROUP_TEXTS = 4096
 
 

@@ -14,7 +14,7 @@ from ..stats import Route
 from ..text import Flat, Ids
 from .columns import TextColumn
 
-COPY_THREADS = min(12, os.cpu_count() or 1)
+COPY_THREADS = min(14, os.cpu_count() or 1)
 _HEADROOM = 1.3  # over the expected number of ids; pages that are never written take no memory
 
 
@@ -52,8 +52,8 @@ class IdJoiner:
         self.texts = 0
         self.routes: list[tuple[range, Route]] = []
 
-    def append(self, flat: Flat, route: Route, then: Callable[[], Any] = lambda: None) -> Future[Any]:
-        """Start to copy the next group's ids, and to call `then`. The future has what `then` returns."""
+    def append(self, flat: Flat, route: Route) -> Future[None]:
+        """Start to copy the next group's ids. Leave them as they are until the future is done."""
         ids, offsets = flat
         group = range(self.texts, self.texts + len(offsets) - 1)
         start = int(self._offsets[group.start])
@@ -63,13 +63,8 @@ class IdJoiner:
         self.texts = group.stop
         self.routes.append((group, route))
         destination = self._ids[start : start + len(ids)]
-
-        def copy() -> Any:
-            destination[:] = ids
-            return then()
-
         is_last = group.stop == len(self._column)
-        self._copies.append(start_task(0 if is_last else COPY_THREADS, copy))
+        self._copies.append(start_task(0 if is_last else COPY_THREADS, np.copyto, destination, ids))
         return self._copies[-1]
 
     def _grow(self, kept: int, needed: int, texts: int) -> None:

@@ -36,7 +36,11 @@ SCANNERS = {
 }
 # tiktoken's: Llama 3's pattern, except that white space at the very end is one piece.
 CL100K = "955f6417ccddc1c4788f417c"
-_LONG_S = "'\u017f"  # a contraction to the reference, which folds U+017F to s, but not to the scanners
+
+
+def _has_long_s(text: str) -> bool:
+    """Find a contraction to the reference, which folds U+017F to s, but not to the scanners."""
+    return "\u017f" in text and "'\u017f" in text  # the search for one character is far quicker
 
 
 def load_fastokens(source: bytes) -> fastokens.Tokenizer:
@@ -82,7 +86,7 @@ class FastSetup:
         self.scanner = (published.LLAMA3,) if fingerprint == CL100K else SCANNERS.get(fingerprint, ())
         self.marks_pieces = not (pipeline.by_character or self.scanner)
         self.presplits = self.marks_pieces or bool(pipeline.prefix)
-        self.needs_reference: Callable[[str], bool] = lambda text: _LONG_S in text
+        self.needs_reference: Callable[[str], bool] = _has_long_s
         if self.marks_pieces:
             self.needs_reference = lambda text: PIECE_MARK in text or SEGMENT_MARK in text
         elif fingerprint == CL100K:
@@ -97,7 +101,7 @@ class FastSetup:
         start = re.escape(os.path.commonprefix(texts)) if texts else r"\A"  # noqa: RUF071
         before_token = re.compile(rf"{start}(?<=[^\S\r\n]{start})").search
         return lambda text: (
-            _LONG_S in text
+            _has_long_s(text)
             or (text[-1:].isspace() and text[-1] not in "\r\n")
             or bool(texts and before_token(text))
         )

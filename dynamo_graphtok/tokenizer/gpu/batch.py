@@ -1,16 +1,15 @@
 """Encode a batch on the GPU, with thousands of texts in each replay.
 
 A group of texts goes through three steps: a thread copies it into a block of pinned memory, a replay reads it
-there and writes its ids over it, and a thread copies the ids out. Several blocks take turns, so the copies,
-the transfers and the kernels all overlap. The kernels put separators between the texts, and treat those as
-added tokens: see kernels/join.cu.
+there and writes its ids to another block, and a thread copies the ids out. Several blocks of each kind take
+turns, so the copies, the transfers and the kernels all overlap. The kernels put separators between the texts,
+and treat those as added tokens: see kernels/join.cu.
 """
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
-import functools
+import mmap
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,7 +23,8 @@ from ..batch.columns import TextColumn
 from ..batch.joiner import COPY_THREADS, IdJoiner, start_task
 from ..reference import SpecialIds
 from ..stats import Route
-from ..text import Flat, Ids
+from ..text import ID_BYTES, Flat, Ids
+from .device import Device
 from .inputs import BATCH, Placed
 from .pinned import OutputBlocks, Pinned
 from .replay import Replay
@@ -34,7 +34,8 @@ Fallback = Callable[[range, Declined | DeviceError], tuple[Flat, Route]]  # for 
 Started = Replay[tuple[int, Ids]] | Declined | DeviceError  # a group's replay, or why it has none
 
 GROUP_BYTES = 3 << 20
-_BLOCKS = max(COPY_THREADS, 4)
+_FIRST_GROUP_BYTES = 1 << 20
+_INPUT_BLOCKS, _OUTPUT_BLOCKS = 8, 12  # copying ids out is the slower, since it writes to new pages
 _REPLAYS = 2  # in flight at once: as many as there are large slots
 _SPLIT_FROM = 64 << 10  # bytes; a declined group is tried in halves, down to this size
 _PLACE_BYTES = 4  # of a separator, in the input
@@ -44,70 +45,89 @@ _ON_GPU = Route("gpu", "")
 class Replayer(Protocol):
     """What a batch needs of the GPU engine."""
 
-    max_bytes: int
-
     def start_group(self, placed: Placed, into: tuple[int, int], /) -> Replay[tuple[int, Ids]]: ...
 
 
-def group_bytes(max_bytes: int) -> int:
-    """The most input for one replay. The rest of the largest bucket is for text that normalizing adds."""
-    return min(GROUP_BYTES, max_bytes - max_bytes // 8)
+class BatchBlocks:
+    """The pinned memory of an engine's batches. Each block is pinned when it is first needed."""
+
+    def __init__(self, device: Device, max_bytes: int) -> None:
+        self.limit = min(GROUP_BYTES, max_bytes - max_bytes // 8)  # normalizing may lengthen a text
+        self.inputs = OutputBlocks(device, self.limit + -self.limit % mmap.PAGESIZE)
+        self.outputs = OutputBlocks(device, ID_BYTES * self.limit)
 
 
 class GpuBatch:
     """One batch on its way through the GPU."""
 
     def __init__(
-        self, engine: Replayer, column: TextColumn, special: SpecialIds, joiner: IdJoiner, fallback: Fallback
+        self,
+        engine: Replayer,
+        blocks: BatchBlocks,
+        column: TextColumn,
+        special: SpecialIds,
+        joiner: IdJoiner,
+        fallback: Fallback,
     ) -> None:
-        self._engine, self._column, self._joiner, self._fallback = engine, column, joiner, fallback
+        self._engine, self._blocks, self._column = engine, blocks, column
+        self._joiner, self._fallback = joiner, fallback
         self._prefix, self._suffix = special
         # A text has a separator for each special id, which then takes its place. With no special ids it has
         # one, which the kernels leave out of the ids.
         self._special = [*self._prefix, *self._suffix]
-        self._separators = max(len(self._special), 1)
-        self._limit = group_bytes(engine.max_bytes)
-        self._groups = column.groups(
-            self._limit, MOST_SEPARATORS // self._separators, _PLACE_BYTES * self._separators
-        )
+        self._separators = each = max(len(self._special), 1)
+        sizes = _FIRST_GROUP_BYTES, min(GROUP_BYTES, blocks.limit)
+        self._groups = column.groups(sizes, MOST_SEPARATORS // each, _PLACE_BYTES * each)
         self._threads = COPY_THREADS if len(self._groups) > 1 else 0
 
-    def run(self, spare: OutputBlocks) -> None:
+    def run(self) -> None:
         """Encode every group. Raises `InputError` at the first that holds invalid UTF-8."""
         groups = self._groups
-        blocks = [spare.take() for _ in groups[:_BLOCKS]]
-        staged: collections.deque[Future[Any]] = collections.deque()
-        running: collections.deque[Started] = collections.deque()
-        try:
-            for block, group in zip(blocks, groups, strict=False):
-                staged.append(start_task(self._threads, self._stage, block, group))
-            for block in blocks[:_REPLAYS]:
-                running.append(self._start(block, staged.popleft().result()))
-            for index, group in enumerate(groups):
-                block = blocks[index % len(blocks)]
-                flat, route = self._outcome(block, group, running[0])
-                running.popleft()
-                if (ahead := index + _REPLAYS) < len(groups):  # first, so that the GPU hardly waits
-                    running.append(self._start(blocks[ahead % len(blocks)], staged.popleft().result()))
-                following = groups[later] if (later := index + len(blocks)) < len(groups) else None
+        inputs = [self._blocks.inputs.take() for _ in groups[:_INPUT_BLOCKS]]
+        outputs = [self._blocks.outputs.take() for _ in groups[:_OUTPUT_BLOCKS]]
+        # By the group's index: its copy in, its replay, and its copy out.
+        staged: list[Future[Placed | None]] = []
+        started: list[Started] = []
+        copied: list[Future[None]] = []
+
+        def stage_next() -> None:
+            if (index := len(staged)) < len(groups):
                 staged.append(
-                    self._joiner.append(flat, route, functools.partial(self._stage, block, following))
+                    start_task(self._threads, self._stage, inputs[index % len(inputs)], groups[index])
                 )
+
+        def start_next() -> None:
+            if (index := len(started)) < len(groups):
+                if index >= len(outputs):
+                    copied[index - len(outputs)].result()
+                started.append(self._start(staged[index].result(), outputs[index % len(outputs)]))
+
+        try:
+            for _ in inputs:
+                stage_next()
+            for _ in range(_REPLAYS):
+                start_next()
+            for index, group in enumerate(groups):
+                blocks = inputs[index % len(inputs)], outputs[index % len(outputs)]
+                outcome = self._outcome(group, started[index], *blocks)
+                start_next()  # first, so that the GPU hardly waits
+                copied.append(self._joiner.append(*outcome))
+                stage_next()
         finally:  # another batch may take these blocks only when nothing uses them any more
-            concurrent.futures.wait(staged)
-            for replay in running:
+            tasks: list[Future[Any]] = [*staged, *copied]
+            concurrent.futures.wait(tasks)
+            for replay in started:
                 if isinstance(replay, Replay):
                     replay.wait()
-            for block in blocks:
-                spare.put(block)
+            for pool, used in ((self._blocks.inputs, inputs), (self._blocks.outputs, outputs)):
+                for block in used:
+                    pool.put(block)
 
-    def _stage(self, block: Pinned, group: range | None) -> Placed | None:
+    def _stage(self, block: Pinned, group: range) -> Placed | None:
         """Lay a group out in a block, as kernels/join.cu reads it. Returns None if it is too long."""
-        if group is None:
-            return None
         count, size = self._separators * len(group), self._column.size(group)
         position = _PLACE_BYTES * count
-        if position + size > self._limit:
+        if position + size > self._blocks.limit:
             return None
         offsets = self._column.offsets[group.start : group.stop + 1]
         places = block.ids[:count].reshape(len(group), -1)
@@ -119,16 +139,16 @@ class GpuBatch:
             destination[position : (position := position + len(buffer))] = np.frombuffer(buffer, np.uint8)
         return Placed(BATCH, block.address, position, position, size + count, count, not self._special)
 
-    def _start(self, block: Pinned, placed: Placed | None) -> Started:
+    def _start(self, placed: Placed | None, output: Pinned) -> Started:
         try:
             if placed is None:
                 return Declined("too_long")
-            return self._engine.start_group(placed, (block.address, len(block.ids)))
+            return self._engine.start_group(placed, (output.address, len(output.ids)))
         except (Declined, DeviceError) as error:
             return error
 
-    def _outcome(self, block: Pinned, group: range, started: Started) -> tuple[Flat, Route]:
-        """Wait for a group's ids, which may lie in its block.
+    def _outcome(self, group: range, started: Started, block: Pinned, output: Pinned) -> tuple[Flat, Route]:
+        """Wait for a group's ids, which may lie in `output`.
 
         A declined group is tried in halves. The joiner gets all parts but the last, which is returned.
         """
@@ -142,14 +162,14 @@ class GpuBatch:
             if isinstance(error, DeviceError) or len(group) == 1 or self._column.size(group) < _SPLIT_FROM:
                 return self._fallback(group, error)
             first, second = group[: len(group) // 2], group[len(group) // 2 :]
-            self._joiner.append(*self._encode_now(block, first)).result()
-            return self._encode_now(block, second)
-        return self._with_special_ids(block.ids[:count], places), _ON_GPU
+            self._joiner.append(*self._encode_now(first, block, output)).result()
+            return self._encode_now(second, block, output)
+        return self._with_special_ids(output.ids[:count], places), _ON_GPU
 
-    def _encode_now(self, block: Pinned, group: range) -> tuple[Flat, Route]:
-        started = self._start(block, self._stage(block, group))
+    def _encode_now(self, group: range, block: Pinned, output: Pinned) -> tuple[Flat, Route]:
+        started = self._start(self._stage(block, group), output)
         try:
-            return self._outcome(block, group, started)
+            return self._outcome(group, started, block, output)
         finally:
             if isinstance(started, Replay):
                 started.wait()

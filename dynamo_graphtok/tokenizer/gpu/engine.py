@@ -18,9 +18,9 @@ from ..batch.joiner import IdJoiner
 from ..reference import SpecialIds
 from ..spans import Spans
 from ..spec import Spec
-from ..text import ID_BYTES, Ids
+from ..text import Ids
 from . import driver, timer
-from .batch import Fallback, GpuBatch, group_bytes
+from .batch import BatchBlocks, Fallback, GpuBatch
 from .device import Device
 from .inputs import Packed, Placed, pack_spans, pack_str
 from .pinned import OutputBlocks
@@ -84,7 +84,7 @@ class GpuEngine:
         # Stacks, by capacity: the slot that was used last is the likeliest to be in the CPU's cache.
         self._free: dict[int, list[Slot]] = {size: [] for size in sorted(buckets[-1] for buckets in layout)}
         self.outputs = {size: OutputBlocks(device, 4 * (size + SPECIAL_IDS)) for size in self._free}
-        self._batch_blocks = OutputBlocks(device, ID_BYTES * group_bytes(self.max_bytes))
+        self._batch_blocks = BatchBlocks(device, self.max_bytes)
         for buckets in layout:
             self.outputs[buckets[-1]].allow_loan()
             self._slots.append(slot := Slot(device, plan, tables, buckets, self.outputs[buckets[-1]]))
@@ -145,7 +145,7 @@ class GpuEngine:
         """Give `joiner` the ids of every text. Once it has some, `fallback` takes what the GPU does not."""
         if not self._takes_batches:
             raise Declined("batch")
-        GpuBatch(self, column, special, joiner, fallback).run(self._batch_blocks)
+        GpuBatch(self, self._batch_blocks, column, special, joiner, fallback).run()
 
     def encode_unfused(self, data: bytes | memoryview) -> Ids:
         """Launch the same kernels one by one, to measure what the graph saves."""
