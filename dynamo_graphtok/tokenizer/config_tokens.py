@@ -18,6 +18,12 @@ def _token(entry: str | dict[str, Any]) -> AddedToken:
     return AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
 
 
+def spelling(settings: dict[str, Any], role: str) -> str | None:
+    """The text of the token that has a role, such as "eos_token"; None if no token has it."""
+    entry = settings.get(role)
+    return _token(entry).content if isinstance(entry, str | dict) else None
+
+
 def numbered(settings: dict[str, Any]) -> dict[int, AddedToken]:
     """The entries of `added_tokens_decoder`, in the order of their ids."""
     entries = {int(index): entry for index, entry in (settings.get("added_tokens_decoder") or {}).items()}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from .decoding import TextStream
 from .model import TokenizerModel
+
+_END_OF_TEXT = "<|endoftext|>"
 
 
 class Detokenizer:
@@ -54,6 +57,31 @@ class Detokenizer:
     def vocab_size(self) -> int:
         """The number of tokens, added ones included. A model's embedding may have more rows."""
         return self.model.reference.vocab_size
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """The id that ends a text, to join documents with; None if the tokenizer's files name none.
+
+        Example:
+            >>> tokenizer.eos_token_id
+            50256
+        """
+        return self._boundary_ids[1]
+
+    @property
+    def bos_token_id(self) -> int | None:
+        """The id that starts a text; None if the tokenizer's files name none."""
+        return self._boundary_ids[0]
+
+    @functools.cached_property
+    def _boundary_ids(self) -> tuple[int | None, int | None]:
+        _, bos, eos = self.model.reference.use
+        if bos or eos:
+            return self.token_to_id(bos) if bos else None, self.token_to_id(eos) if eos else None
+        # GPT-2's files and tiktoken name neither. GPT-2 uses its only added token for both.
+        added, (prefix, suffix) = self.model.reference.added_tokens(), self.model.special_ids
+        end = added[_END_OF_TEXT][0] if _END_OF_TEXT in added else None
+        return prefix[0] if prefix else end if len(added) == 1 else None, suffix[-1] if suffix else end
 
     def token_to_id(self, token: str) -> int | None:
         """Return the id of a token as the vocabulary spells it, or None if it has no such token.

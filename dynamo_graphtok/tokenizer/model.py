@@ -109,7 +109,7 @@ class TokenizerModel:
             *texts[:8],
             "".join(texts).replace("\u017f", "s"),  # which would send it all to the reference
             b"".join(entries).decode(errors="ignore"),
-            "a".join(self.added_tokens),
+            "a".join(self.reference.added_tokens()),  # with those that are split
         ]
         return [(text.encode(), self.reference.encode(text)) for text in texts]
 

@@ -173,6 +173,16 @@ def _added_tokens(
     )
 
 
+def _without_special(tokens: Mapping[int, tokenizers.AddedToken]) -> dict[int, tokenizers.AddedToken]:
+    """The reference still finds a special token that it is to split, and then looks for none inside it."""
+    for normalized in (False, True):
+        in_pass = [token for token in tokens.values() if token.normalized is normalized]
+        plain, special = ([t.content for t in in_pass if t.special is kind] for kind in (False, True))
+        if _can_preempt(plain, special):
+            raise Uncovered("added tokens that overlap special tokens which are split")
+    return {index: token for index, token in tokens.items() if not token.special}
+
+
 def _compiled(pipeline: Pipeline) -> Pipeline:
     if not pipeline.by_character:
         compile_splits(pipeline.splits)
@@ -189,12 +199,14 @@ def of_tokenizers(library: tokenizers.Tokenizer) -> Pipeline:
         raise Uncovered("normalizer " + "+".join(step["type"] for step in normalizers))
     fields = _byte_level(steps) if is_byte_level else _by_character(normalizers, steps)
     tokens, nfc = library.get_added_tokens_decoder(), _NFC in normalizers
+    if library.encode_special_tokens:
+        tokens = _without_special(tokens)
     moves = nfc and any(token.normalized and not _ignores_nfc(token.content) for token in tokens.values())
     return _compiled(Pipeline(_added_tokens(tokens, normalizers), nfc, moves, **fields))
 
 
 def of_tiktoken(pattern: str, special: Mapping[str, int]) -> Pipeline:
-    """Describe a tiktoken encoding with every special token allowed, or raise `Uncovered`."""
+    """Describe a tiktoken encoding that allows the `special` tokens, or raise `Uncovered`."""
     names = sorted(special)
     if any(longer.startswith(name) for name, longer in itertools.pairwise(names)) or "" in special:
         raise Uncovered("special token that starts another")  # tiktoken's choice between them is arbitrary

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -30,18 +30,28 @@ SpecialIds = tuple[tuple[int, ...], tuple[int, ...]]  # the special ids before a
 _KIMI_RESERVED_IDS = 256  # special tokens after the last rank, named or not
 
 
+class SpecialUse(NamedTuple):
+    """What is known of a vocabulary's special tokens beyond its own file."""
+
+    splits: bool = False  # they are encoded as ordinary text
+    bos_token: str | None = None  # as tokenizer_config.json names it
+    eos_token: str | None = None
+
+
+_USUAL = SpecialUse()
+
+
 class HuggingFaceReference:
     """`tokenizers`, loaded from the bytes of a tokenizer.json on first use.
 
     The file's `truncation` and `padding` are ignored, as transformers ignores them by default.
     """
 
-    def __init__(self, source: bytes, name: str) -> None:
-        self.source = source
-        self.name = name
+    def __init__(self, source: bytes, name: str, use: SpecialUse = _USUAL) -> None:
+        self.source, self.name, self.use = source, name, use
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HuggingFaceReference, (self.source, self.name)
+        return HuggingFaceReference, (self.source, self.name, self.use)
 
     @functools.cached_property
     def library(self) -> tokenizers.Tokenizer:
@@ -53,6 +63,7 @@ class HuggingFaceReference:
             raise TokenizerFileError(f"{self.name} is not a valid tokenizer.json: {error}") from None
         library.no_truncation()
         library.no_padding()
+        library.encode_special_tokens = self.use.splits
         return library
 
     def add_config_tokens(self, settings: dict[str, Any]) -> None:
@@ -63,6 +74,8 @@ class HuggingFaceReference:
             added = sorted(library.get_added_tokens_decoder().items())
             entries = [{"id": index, **token.__getstate__()} for index, token in added]
             self.source = msgspec.json.encode(self._sections() | {"added_tokens": entries})
+            if self.use.splits:  # the library still holds a token for special that has ceased to be so
+                del self.library
 
     @functools.cached_property
     def vocab_size(self) -> int:
@@ -150,15 +163,16 @@ class HuggingFaceReference:
 
 
 class TiktokenReference:
-    """`tiktoken`, with every special token allowed."""
+    """`tiktoken`, with every special token allowed, or with none if it splits them."""
 
-    def __init__(self, encoding: tiktoken.Encoding) -> None:
-        self.library = encoding
+    def __init__(self, encoding: tiktoken.Encoding, use: SpecialUse = _USUAL) -> None:
+        self.library, self.use = encoding, use
         self.name = encoding.name
-        self._special = encoding.special_tokens_set
+        self._allowed = {} if use.splits else encoding._special_tokens
+        self._allowed_texts = set(self._allowed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TiktokenReference, (self.library,)
+        return TiktokenReference, (self.library, self.use)
 
     @property
     def vocab_size(self) -> int:
@@ -167,7 +181,7 @@ class TiktokenReference:
 
     def token_to_id(self, token: str) -> int | None:
         """The id of a special token, or of an entry as a tokenizer.json would spell it, such as "Ġthe"."""
-        if token in self._special:
+        if token in self.library._special_tokens:
             return self.library._special_tokens[token]
         entry = spec.from_stand_ins(token)
         return None if entry is None else self.library._mergeable_ranks.get(entry)
@@ -196,7 +210,9 @@ class TiktokenReference:
         return np.array(self.library.encode_ordinary(text), np.uint32)
 
     def _encode(self, encoding: tiktoken.Encoding, text: str) -> Ids:
-        return encoding.encode_to_numpy(text, allowed_special=self._special, disallowed_special=()).copy()
+        return encoding.encode_to_numpy(
+            text, allowed_special=self._allowed_texts, disallowed_special=()
+        ).copy()
 
     @functools.cached_property
     def _for_long_spaces(self) -> tiktoken.Encoding:
@@ -213,7 +229,7 @@ class TiktokenReference:
 
     def describe(self) -> tuple[spec.Spec, SpecialIds]:
         """Describe the whole tokenizer. Raises `Uncovered` if only the reference can run it."""
-        pipeline = pipelines.of_tiktoken(self.library._pat_str, self.library._special_tokens)
+        pipeline = pipelines.of_tiktoken(self.library._pat_str, self._allowed)
         return spec.from_ranks(pipeline, self.library._mergeable_ranks), ((), ())
 
 
@@ -243,17 +259,19 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
 
 def _of_ranks(
-    path: Path, pattern: str, ranks: dict[bytes, int], special: dict[str, int]
+    path: Path, pattern: str, ranks: dict[bytes, int], special: dict[str, int], use: SpecialUse
 ) -> TiktokenReference:
     try:
-        return TiktokenReference(_encoding(str(path), pattern, ranks, special))
+        return TiktokenReference(_encoding(str(path), pattern, ranks, special), use)
     except (ValueError, OverflowError) as error:
         raise TokenizerFileError(f"tiktoken cannot load {path} with this pattern: {error}") from None
 
 
-def load_ranks(path: str | os.PathLike[str], pattern: str, special: Mapping[str, int]) -> TiktokenReference:
+def load_ranks(
+    path: str | os.PathLike[str], pattern: str, special: Mapping[str, int], use: SpecialUse = _USUAL
+) -> TiktokenReference:
     """Load a tiktoken ranks file, which has a token in base64 and its rank on each line."""
-    return _of_ranks(Path(path), pattern, _read_ranks(Path(path)), dict(special))
+    return _of_ranks(Path(path), pattern, _read_ranks(Path(path)), dict(special), use)
 
 
 def is_kimi(settings: dict[str, Any]) -> bool:
@@ -261,7 +279,7 @@ def is_kimi(settings: dict[str, Any]) -> bool:
     return bool(re.search("tokenization_(kimi|moonshot)", str(settings.get("auto_map"))))
 
 
-def _load_kimi(path: Path, settings: dict[str, Any]) -> TiktokenReference:
+def _load_kimi(path: Path, settings: dict[str, Any], use: SpecialUse) -> TiktokenReference:
     """Kimi keeps its pattern and its reserved tokens in Python code, which is not run here."""
     if not is_kimi(settings):
         raise TokenizerFileError(
@@ -272,16 +290,18 @@ def _load_kimi(path: Path, settings: dict[str, Any]) -> TiktokenReference:
     names = {index: token.content for index, token in config_tokens.numbered(settings).items()}
     reserved = range(len(ranks), len(ranks) + _KIMI_RESERVED_IDS)
     special = {names.get(index, f"<|reserved_token_{index}|>"): index for index in reserved}
-    return _of_ranks(path, KIMI, ranks, special)
+    return _of_ranks(path, KIMI, ranks, special, use)
 
 
-def load_files(found: TokenizerFiles) -> Reference:
+def load_files(found: TokenizerFiles, split_special_tokens: bool = False) -> Reference:
     """Load a tokenizer.json or Kimi's tiktoken.model, with the added tokens of tokenizer_config.json."""
     path, settings = found.vocabulary, found.settings()
     try:
+        named = (config_tokens.spelling(settings, role) for role in ("bos_token", "eos_token"))
+        use = SpecialUse(split_special_tokens, *named)
         if path.name == files.RANKS_FILE:
-            return _load_kimi(path, settings)
-        reference = HuggingFaceReference(files.read(path), str(path))
+            return _load_kimi(path, settings, use)
+        reference = HuggingFaceReference(files.read(path), str(path), use)
         if settings:
             reference.add_config_tokens(settings)
         return reference

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynamo_graphtok.errors import InputError
 
-from . import dispatcher, processes
+from . import dispatcher, files, processes
 from .batch.encoder import encode_batch
 from .cache.encoder import CachingEncoder
 from .cache.memo import Memo
@@ -22,7 +22,7 @@ from .dispatcher import Dispatcher, OpenGpu
 from .model import TokenizerModel
 from .monitor import Monitor
 from .options import Options
-from .reference import SpecialIds, TiktokenReference, load_ranks
+from .reference import SpecialIds, SpecialUse, TiktokenReference, load_files, load_ranks
 from .span_encoder import EncodedSpans, Outcome, SpanEncoder
 from .spans import Spans
 from .stats import Encoded, Route, Stats
@@ -79,6 +79,7 @@ class Tokenizer(Detokenizer):
         *,
         revision: str | None = None,
         token: str | bool | None = None,
+        split_special_tokens: bool = False,
         gpu_min_bytes: int | None = Options.gpu_min_bytes,
         gpu_memory_bytes: int = Options.gpu_memory_bytes,
         cache_bytes: int = Options.cache_bytes,
@@ -92,6 +93,7 @@ class Tokenizer(Detokenizer):
                 are "cpu", "cuda" and "cuda:N".
             revision: The hub model's branch, tag or commit.
             token: The hub's access token. The default is the one that the user is logged in with.
+            split_special_tokens: Encode special tokens that a text holds as ordinary text, as a corpus needs.
             gpu_min_bytes: Shorter texts stay on the CPU. The default is the measured crossover.
             gpu_memory_bytes: The cap on GPU memory, beyond the CUDA context.
             cache_bytes: The cap on the conversation cache. 0 turns it off.
@@ -107,7 +109,8 @@ class Tokenizer(Detokenizer):
         options = Options(device, gpu_min_bytes, gpu_memory_bytes, cache_bytes, verify_share)
         if device != "cpu":
             dispatcher.wake_gpu(options)
-        return cls(TokenizerModel.load(name_or_folder, revision, token), options)
+        found = files.locate(name_or_folder, revision, token)
+        return cls(TokenizerModel(load_files(found, bool(split_special_tokens))), options)
 
     @classmethod
     def from_tiktoken(
@@ -117,13 +120,14 @@ class Tokenizer(Detokenizer):
         *,
         pattern: str | None = None,
         special_tokens: Mapping[str, int] | None = None,
+        split_special_tokens: bool = False,
         **settings: Any,
     ) -> Tokenizer:
-        """Load a tiktoken vocabulary. Its special tokens are recognised in every text.
+        """Load a tiktoken vocabulary. By default its special tokens are recognised in every text.
 
         Args:
             encoding_or_file: A `tiktoken.Encoding`, or the path of a ranks file.
-            device: As for `from_pretrained`, whose memory and verifier `settings` apply too.
+            device, split_special_tokens: As for `from_pretrained`, whose other `settings` apply too.
             pattern: For a ranks file, the regex that splits text before merging.
             special_tokens: For a ranks file, each special token's id.
 
@@ -135,14 +139,16 @@ class Tokenizer(Detokenizer):
         Example:
             >>> tokenizer = Tokenizer.from_tiktoken(tiktoken.get_encoding("o200k_base"))
         """
-        options = Options(device, **settings)
+        options, use = Options(device, **settings), SpecialUse(bool(split_special_tokens))
         if isinstance(encoding_or_file, str | os.PathLike):
             if pattern is None:
                 raise ValueError("a ranks file does not say how to split text: give its pattern")
-            return cls(TokenizerModel(load_ranks(encoding_or_file, pattern, special_tokens or {})), options)
+            return cls(
+                TokenizerModel(load_ranks(encoding_or_file, pattern, special_tokens or {}, use)), options
+            )
         if pattern is not None or special_tokens is not None:
             raise ValueError("an Encoding has its own pattern and special tokens")
-        return cls(TokenizerModel(TiktokenReference(encoding_or_file)), options)
+        return cls(TokenizerModel(TiktokenReference(encoding_or_file, use)), options)
 
     def encode(
         self, text: Text, add_special_tokens: bool = True, *, namespace: str = "", cache: bool = True

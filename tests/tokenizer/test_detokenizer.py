@@ -9,7 +9,7 @@ from tests.support.tokenizers import gpt2, on_cpu
 
 def test_the_examples_in_the_docstrings_run():
     names = {"tokenizer": on_cpu(gpt2()), "array": array, "uint32": uint32}
-    assert doctest.testmod(detokenizer, extraglobs=names) == (0, 5)
+    assert doctest.testmod(detokenizer, extraglobs=names) == (0, 6)
     for method in (Tokenizer.encode, Tokenizer.encode_batch):
         (example,) = doctest.DocTestFinder().find(method, globs=names)
         assert doctest.DocTestRunner().run(example) == (0, 1)
