@@ -17,6 +17,7 @@ WORST_CASE_BYTES = 1_000_000
 APPEND_TOKENS = 875
 SHORT_BYTES = 40
 BATCH_TOKENS = 5_500_000  # 10,000 texts
+DOCUMENTS_BYTES = 10**9
 
 _CASE_BYTES = 64 << 20  # the most text for one case
 _RESULT_TOKENS, _STEP_TOKENS = (
@@ -24,19 +25,23 @@ _RESULT_TOKENS, _STEP_TOKENS = (
     1610,
 )  # of a tool's result, and with its call: 150 messages in 121k tokens
 _BATCHED_TOKENS = (100, 1000)  # the least and the most in a text of a batch
+_DOCUMENT_TOKENS = (100, 10_000)
+_DOCUMENTS_SOURCE_BYTES = 48 << 20  # few installations have a gigabyte of code, so passages repeat
 _HISTORY_BYTES = 512 << 20  # of full-size conversations; the others are short
 _SHORT_HISTORY_BYTES = 16 << 10
 
 
 def default_sizes(corpus: str) -> tuple[int | None, ...]:
     """Return the sizes to time for a corpus, in tokens. None stands for a fixed number of bytes."""
-    if corpus in WORST_CASES or corpus == "short":
+    if corpus in WORST_CASES or corpus in ("short", "documents"):
         return (None,)
     sizes = {"append": (AGENT_TOKENS, 1_000_000), "batch": (BATCH_TOKENS,)}
     return sizes.get(corpus, (AGENT_TOKENS,) if corpus in SOURCES else SIZES)
 
 
 def label(corpus: str, tokens: int | None) -> str:
+    if tokens is None and corpus == "documents":
+        return f"{DOCUMENTS_BYTES // 10**9} GB"
     if tokens is None:
         return f"{SHORT_BYTES} bytes" if corpus == "short" else f"{WORST_CASE_BYTES // 10**6} MB"
     for unit, letter in ((10**6, "M"), (10**3, "k")):
@@ -84,6 +89,24 @@ class Texts:
             return [text for size in sizes for text in self._take("batch", size, 1)]
 
         return [texts for _ in range(1 + max(1, allowed // size)) if len(texts := batch()) == count]
+
+    def documents(self, tokens: int | None, samples: int) -> list[list[memoryview]]:
+        """Return a small batch to check, and up to three to time. Each has passages of its own new text."""
+        size, rng = self._size("documents", tokens) if tokens else DOCUMENTS_BYTES, random.Random(0)
+        least, most = (self._size("documents", each) for each in _DOCUMENT_TOKENS)
+
+        def batch(left: int) -> list[memoryview]:
+            source_size = self._corpora.share("documents", min(max(left, most), _DOCUMENTS_SOURCE_BYTES))
+            source = self._corpora.take("documents", source_size) or b""
+            texts = []
+            while left > 0 and len(source) > least:
+                length = min(round(least * (most / least) ** rng.random()), max(left, least))
+                start = character_start(source, rng.randrange(max(len(source) - length, 1)))
+                texts.append(memoryview(source)[start : character_start(source, start + length)])
+                left -= len(texts[-1])
+            return texts
+
+        return list(filter(None, map(batch, [size // 100, *[size] * min(samples, 3)])))
 
     def tool_results(self, tokens: int | None, samples: int) -> list[list[bytes]]:
         """Return the tool results of a conversation to check, and of up to `samples` to time."""

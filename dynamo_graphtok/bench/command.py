@@ -20,7 +20,7 @@ from dynamo_graphtok.tokenizer.text import Ids
 
 from . import cases, contenders, report
 from .contenders import REFERENCE, REPAIR, BenchEngine
-from .corpora import DESCRIPTIONS, NAMES, Corpora
+from .corpora import DEFAULT_NAMES, DESCRIPTIONS, Corpora
 from .report import BenchRun, Loaded
 from .timing import Case, Result, call, measure
 
@@ -55,7 +55,7 @@ def _run_case(
     expected = reference.ids(first.output)
     gc.collect()
     results = [measure(contender, case, expected, args.seconds) for contender in others]
-    if REFERENCE in contenders.matching(args.engines):
+    if REFERENCE in contenders.matching(args.engines) and case.corpus != "documents":  # it takes minutes
         results.append(measure(reference, case, expected, args.seconds, first))
     for row in results:  # the first engine counts the ids of the most texts
         row.tokens = results[0].tokens or row.tokens
@@ -132,6 +132,8 @@ def _run_model(name: str, plan: Plan, args: argparse.Namespace, run: BenchRun) -
                 del cached
             elif corpus == "batch":
                 texts = source.batches(tokens, args.samples)
+            elif corpus == "documents":
+                texts = source.documents(tokens, args.samples)
             else:
                 texts = source.fresh(corpus, tokens, args.samples)
             size = cases.label(corpus, tokens)
@@ -148,7 +150,7 @@ def bench(args: argparse.Namespace) -> bool:
     """Run the benchmark that `args` describes. Returns False if this tokenizer gave wrong ids."""
     _check(args)
     corpora = [
-        *(args.corpus or ([] if args.files or args.requests else NAMES)),
+        *(args.corpus or ([] if args.files or args.requests else DEFAULT_NAMES)),
         *(["files"] if args.files else []),
     ]
     plan: Plan = [

@@ -21,6 +21,8 @@ from dynamo_graphtok.tokenizer.spec import Spec
 from dynamo_graphtok.tokenizer.text import Ids
 from dynamo_graphtok.tokenizer.tokenizer import Options
 
+from .corpora import BATCHES
+
 REFERENCE = "tokenizers"
 REPAIR = "graphtok-repair"
 TOKENIZERS_1 = "tokenizers-1"
@@ -32,6 +34,7 @@ class OtherCall(NamedTuple):
     run: Callable[[Any], Any]
     ids: Callable[[Any], Ids]  # the ids of a whole batch, or the UTF-8 of a decoded text, for the check
     takes_list: bool = False  # turning an array of ids into a list is then not timed
+    gather: Callable[[list[Any]], Any] = list  # makes the batch that it takes, which is not timed
 
 
 def _decoding(run: Callable[[Any], str], takes_list: bool = False) -> OtherCall:
@@ -52,26 +55,44 @@ class BenchEngine:
     batch: OtherCall | None = None
     decode: OtherCall | None = None
     takes_list: bool = False
+    gather: Callable[[list[Any]], Any] = list
 
     def for_corpus(self, corpus: str) -> BenchEngine | None:
         """Return the engine with the call that this corpus times, or None if it has no such call."""
-        if corpus not in ("batch", "decode"):
+        if corpus not in (*BATCHES, "decode"):
             return self
-        other = self.batch if corpus == "batch" else self.decode
-        return other and replace(self, encode=other.run, ids=other.ids, takes_list=other.takes_list)
+        other = self.batch if corpus in BATCHES else self.decode
+        return other and replace(
+            self, encode=other.run, ids=other.ids, takes_list=other.takes_list, gather=other.gather
+        )
 
     @property
     def is_ours(self) -> bool:
         return self.name.startswith("graphtok")
 
 
+def _as_arrow(texts: list[bytes]) -> Any:
+    import pyarrow as pa
+
+    return pa.array(texts, pa.large_binary()).view(pa.large_string())
+
+
+def _as_awkward(texts: list[bytes]) -> Any:
+    import awkward
+
+    return awkward.from_arrow(_as_arrow(texts), generate_bitmasks=False)
+
+
 def of_tokenizer(name: str, tokenizer: Tokenizer, takes_str: bool = False) -> BenchEngine:
+    batch = OtherCall(lambda texts: tokenizer.encode_batch(texts, False), np.concatenate)
+    if not takes_str:
+        batch = OtherCall(batch.run, lambda lists: lists.values.to_numpy(), gather=_as_arrow)
     return BenchEngine(
         name,
         lambda text: tokenizer.encode(text, False),
         takes_str,
         tokenizer=tokenizer,
-        batch=OtherCall(lambda texts: tokenizer.encode_batch(texts, False), np.concatenate),
+        batch=batch,
         decode=_decoding(lambda ids: tokenizer.decode(ids, False)) if name == "graphtok-cpu" else None,
     )
 

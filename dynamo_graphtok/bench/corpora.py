@@ -31,7 +31,8 @@ DESCRIPTIONS = {
     "emoji": "code, with one emoji in the middle of each text, which makes a str four bytes a character",
     "idle": "code; each call comes after 5 ms of sleep",
     "short": "prose, 40 characters at a time",
-    "batch": "code; each call takes a list of texts of 100 to 1,000 tokens",
+    "batch": "code; each call takes texts of 100 to 1,000 tokens",
+    "documents": "code; each call takes texts of 100 to 10,000 tokens, drawn from up to 48 MiB of new text",
     "decode": "code; each call turns the ids back into a str",
     "request": "chat requests of an agent that reads code, from the body's bytes to ids as in the frontend",
     "append": "code; a cached conversation with 875 new tokens at its end",
@@ -40,8 +41,10 @@ DESCRIPTIONS = {
     "recorded": "the longest request of --requests, from the body's bytes to ids as in the frontend",
 }
 NAMES = [name for name in DESCRIPTIONS if name not in ("files", "recorded")]
+DEFAULT_NAMES = [name for name in NAMES if name != "documents"]  # which needs several GB of memory
+BATCHES = ("batch", "documents")
 # The corpora that draw on another's text.
-SOURCES = dict.fromkeys(("accent", "emoji", "idle", "batch", "decode", "request", "append"), "code") | {
+SOURCES = dict.fromkeys(("accent", "emoji", "idle", *BATCHES, "decode", "request", "append"), "code") | {
     "short": "prose"
 }
 

@@ -63,10 +63,10 @@ class TimedCall:
 def _argument(contender: BenchEngine, data: Any) -> Any:
     """Make a new object, as from a request just read: in the CPU's cache, and with no UTF-8 form yet."""
     if isinstance(data, list):
-        return [_argument(contender, text) for text in data]
+        return contender.gather([_argument(contender, text) for text in data])
     if isinstance(data, np.ndarray):
         return data.tolist() if contender.takes_list else data.copy()
-    return data.decode() if contender.takes_str else bytes(memoryview(data))
+    return str(data, "utf-8") if contender.takes_str else bytes(memoryview(data))
 
 
 def _size(text: Any) -> int:
@@ -109,7 +109,7 @@ def measure(
 
     `first` is its call on the first text, if that was already made. That call then counts as a sample.
     """
-    size = round(np.mean([_size(text) for text in case.texts]))
+    size = round(np.mean([_size(text) for text in case.texts[1:] or case.texts]))
     result = Result(case.model, case.corpus, case.size, contender.name, size, 0)
     arguments, idle = case.arguments or case.texts, _IDLE_SECONDS if case.corpus == "idle" else 0
     times = [(first.seconds, first.cpu_seconds)] if first else []
@@ -133,7 +133,7 @@ def measure(
             times.append((timed.seconds, timed.cpu_seconds))
             spent += timed.seconds
             if contender.is_ours:
-                tokens += _size(argument if case.arguments else timed.output)
+                tokens += len(argument if case.arguments else contender.ids(timed.output))
                 read += _size(data)
             del timed
     except (KeyboardInterrupt, SystemExit):

@@ -15,7 +15,7 @@ WRONG_IDS = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, several=True)
     add = parser.add_argument
-    add("--corpus", nargs="+", choices=NAMES, help="the kinds of text (all, or only those of --files)")
+    add("--corpus", nargs="+", choices=NAMES, help="the kinds of text (all but documents, or only --files)")
     add("--files", nargs="+", type=Path, default=[], metavar="FILE", help="your own files or folders")
     add("--requests", type=Path, metavar="FILE", help="time the frontend's step on the longest chat request")
     add("--tokens", nargs="+", type=count, metavar="N", help="the sizes (100 1k 10k 121k 1M)")

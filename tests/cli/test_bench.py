@@ -51,13 +51,14 @@ def test_bench_times_every_engine_and_writes_json_and_a_plot(run, toy, tmp_path,
 
 def test_bench_times_batches_decoding_short_texts_and_idling(run, tmp_path):
     (toy := tmp_path / "tokenizer.json").write_text(json.dumps(toy_file(decoder=BYTE_LEVEL)))
-    arguments = ["--corpus", "batch", "decode", "short", "idle", "--tokens", "2200", "--samples", 2]
+    arguments = ["--corpus", "batch", "documents", "decode", "short", "idle"]
+    arguments += ["--tokens", "2200", "--samples", 2]
     arguments += ["--engines", "graphtok-cpu", "fastokens", "tokenizers*", "--tokenizers-1", tmp_path]
     status, printed, _ = run(
         "bench", "--model", toy, "--device", "cpu", *arguments, "--json", tmp_path / "out"
     )
     rows = json.loads((tmp_path / "out").read_text())["results"]
-    assert (status, len(rows), [row["problem"] for row in rows if row["problem"]]) == (0, 12, [])
+    assert (status, len(rows), [row["problem"] for row in rows if row["problem"]]) == (0, 14, [])
     assert all(row["samples"] >= 2 and 1000 < row["tokens"] < 4000 for row in rows)
     assert rows[0]["ran_on"] == {"cpu (device_cpu)": 8}
     assert "no figures for tokenizers-1: it is not in" in printed
