@@ -25,7 +25,14 @@ _COMMANDS = (
     "report",
 )
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
-_EXTRAS = {"psutil": "load", "locust": "load", "gevent": "load", "dynamo": "dynamo", "zmq": "dynamo"}
+_EXTRAS = {
+    "psutil": "load",
+    "locust": "load",
+    "gevent": "load",
+    "dynamo": "dynamo",
+    "zmq": "dynamo",
+    "pyarrow": "arrow",
+}
 
 
 def _parser() -> argparse.ArgumentParser:

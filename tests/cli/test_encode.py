@@ -34,7 +34,7 @@ def test_encode_counts_and_saves_a_text_that_it_takes_in_parts(run, tmp_path, mo
     saved = np.load(tmp_path / "ids.npy")
     assert (saved.dtype, saved.tolist()) == (np.uint32, ids)
 
-    assert "name a .npy file" in run(*command, "--out", tmp_path / "text")[2]
+    assert "name a .npy or .parquet file" in run(*command, "--out", tmp_path / "text")[2]
     (tmp_path / "text").write_bytes(b"ab " * 1000 + b"\xff")
     assert "invalid UTF-8 at byte 3000" in run(*command, "--count")[2]
 
