@@ -6,12 +6,14 @@ from typing import Self
 from aiohttp import StreamReader, web
 
 from dynamo_graphtok.chat.outcomes import Refusal
+from dynamo_graphtok.tokenizer.memory import trim_heap
 
 from ..compat.failures import OVERLOADED
 
 _REQUEST_BYTES = 16 << 10  # what a request holds, and roughly costs, however short it is
 _SLOWEST_UPLOAD = 4096  # bytes a second. One that sends less falls behind, as if it had paused.
 _YIELDS_AFTER_SECONDS = 2  # an upload that is this far behind gives up its room when the queue is full
+_TRIM_FROM_BYTES, _TRIM_AFTER_SECONDS = 4 << 20, 2
 
 
 class Queue:
@@ -28,6 +30,14 @@ class Queue:
         self.stall_seconds = stall_seconds
         self.depth = self.nbytes = 0
         self.uploads: set[Place] = set()
+        self._trims_at = 0.0
+
+    def trim_soon(self) -> None:
+        """Give the memory that a huge request has freed back to the system, in a thread and not too often."""
+        loop = asyncio.get_running_loop()
+        if loop.time() > self._trims_at:
+            self._trims_at = loop.time() + _TRIM_AFTER_SECONDS
+            loop.call_at(self._trims_at, loop.run_in_executor, None, trim_heap)
 
 
 class Place:
@@ -47,6 +57,8 @@ class Place:
         self.leave()
 
     def leave(self) -> None:
+        if self._nbytes > _TRIM_FROM_BYTES:
+            self._queue.trim_soon()
         self._queue.nbytes -= self._nbytes
         self._queue.depth -= self._depth
         self._nbytes = self._depth = 0
