@@ -73,6 +73,19 @@ DEVICE void await_previous_stage() {
 #endif
 }
 
+// Reads 16 bytes that may be in host memory. Asking for whole 256-byte lines makes fewer trips over the bus.
+DEVICE uint4 read_over_bus(const uint4* address) {
+#ifdef __CUDA_ARCH__
+    uint4 bytes;
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w)
+                 : "l"(address));
+    return bytes;
+#else
+    return *address;
+#endif
+}
+
 DEVICE u32 lane_id() { return threadIdx.x & 31; }
 DEVICE u32 warp_id() { return threadIdx.x >> 5; }
 DEVICE u32 byte_of(u64 word, u32 index) { return (u32)(word >> 8 * index) & 0xFF; }

@@ -14,7 +14,7 @@ STAGE(fetch, 8) {
     const uint4* input = (const uint4*)b.state->input;
     for (u32 stretch = blockIdx.x * WARPS + warp_id(); stretch * FETCH_STRETCH < size; stretch += gridDim.x * WARPS) {
         const u32 index = 32 * stretch + lane_id();
-        const uint4 bytes = input[index];
+        const uint4 bytes = read_over_bus(input + index);
         ((uint4*)b.fetched)[index] = bytes;
         const bool others =
             (bytes.x ^ BACKSLASHES) | (bytes.y ^ BACKSLASHES) | (bytes.z ^ BACKSLASHES) | (bytes.w ^ BACKSLASHES);

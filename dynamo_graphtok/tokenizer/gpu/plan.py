@@ -71,8 +71,12 @@ def _literal(value: int) -> str:
 class Plan:
     """The encode graph of one tokenizer. The CUDA engine and the emulator both build from it."""
 
-    def __init__(self, spec: Spec, graph: dict[str, Any] | None = None) -> None:
+    def __init__(self, spec: Spec, graph: dict[str, Any] | None = None, *, is_shared: bool = False) -> None:
         self._graph = graph = graph or declaration()
+        self._pools = [
+            pool | {"slots": pool["shared_slots"]} if is_shared and "shared_slots" in pool else pool
+            for pool in graph["pools"]
+        ]
         self._spec, self._added = spec, added.build(spec.added)
         # The separator of a batch is an alias, unless a token needs that one.
         self.takes_batches = SEPARATOR not in self._added.words
@@ -149,7 +153,7 @@ class Plan:
         may do without its largest buckets.
         """
         used = _OVERHEAD + sum(_taken(table.nbytes) for table in self.tables.arrays.values())
-        pools = self._graph["pools"]
+        pools = self._pools
         assert pools[-1]["buckets"][-1] < _MOST_BYTES
         slots = []
         for turn in range(max(pool["slots"] for pool in pools)):

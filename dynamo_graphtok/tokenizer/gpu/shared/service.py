@@ -224,7 +224,7 @@ class GpuService:
 
     def _engine_for(self, spec: bytes) -> _Loaded:
         if (key := hashlib.sha256(spec).digest()) not in self._loaded:
-            plan = Plan(pickle.loads(spec))
+            plan = Plan(pickle.loads(spec), is_shared=True)
             engine = GpuEngine(self._new_device(), plan, self._memory_bytes)
             offer = Offer(engine.buckets, engine.min_bytes, engine.memory_bytes, plan.timeout)
             self._loaded[key] = _Loaded(key, engine, offer)
