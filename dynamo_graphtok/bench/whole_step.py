@@ -99,7 +99,8 @@ def measure_steps(
             seconds = time.perf_counter() - start
             if index:
                 times.append((seconds, time.process_time() - cpu_start))
-                sizes.append((len(body), prompt.encoded.tokens))
+                assert prompt.encoded
+                sizes.append((len(body), prompt.tokens))
                 routes[prompt.encoded.engine, prompt.encoded.reason] += 1
                 continue
             expected = tokenizer.model.spellings.encode(

@@ -2,7 +2,7 @@
 
 
 class HandOver(Exception):
-    """Only stock Dynamo can serve this request exactly. `reason` is a metric label: never users' text."""
+    """This request needs stock Dynamo. `reason` is a key of the frontend's `REASONS`."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(detail or reason)

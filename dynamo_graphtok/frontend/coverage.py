@@ -93,7 +93,7 @@ def _template(name: str, revision: str | None) -> ChatTemplate:
     source = native_template(str(model_type), name) if model_type else None
     if source is None:
         if not chat.templates:
-            raise HandOver("no_template", "it has no chat template")
+            raise HandOver("template", "it has no chat template")
         if list(chat.templates) != ["default"]:
             raise HandOver("template", "it has several chat templates")
         source = chat.templates["default"]

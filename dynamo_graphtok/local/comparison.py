@@ -15,6 +15,7 @@ from .processes import HOST
 CHAT = "/v1/chat/completions"
 _EARLIER_TURNS = 2
 _SECONDS = 300
+_OURS_ALONE = (("sampling_options", "stream_interval"), ("nvext", "token_in"), ("nvext", "extra_fields"))
 
 Headers = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -90,9 +91,10 @@ class FrontendPair:
 
 
 def _comparable(request: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the request's id, our request for larger chunks, and stock's note that it was given ids."""
+    """Leave out the request's id, our request for larger chunks, and what makes stock only a router."""
     extra = request.get("extra_args") or {}
-    for group, name in (("sampling_options", "stream_interval"), ("nvext", "token_in")):
+    request["output_options"].pop("return_tokens_as_token_ids", None)
+    for group, name in _OURS_ALONE:
         if name in extra.get(group, ()):
             del extra[group][name]
             if not extra[group]:

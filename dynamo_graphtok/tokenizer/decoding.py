@@ -125,6 +125,10 @@ class Decoder:
         stream = _FallbackStream(table, self._byte_ids) if self._byte_ids else _ByteStream(table)
         return stream if after_text or self._start is None else _TrimmedStream(stream, table, self._start)
 
+    def piece(self, token: int) -> bytes:
+        """Return the bytes that one token adds to a text. They may be only part of a character."""
+        return self._tables[0][token] if self._tables else self.decode([token], False).encode()
+
     def showing(self, tokens: Collection[str]) -> Decoder:
         """Return a decoder on the same tables that never skips these special tokens."""
         if self._tables is None:

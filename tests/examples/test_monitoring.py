@@ -16,7 +16,7 @@ import yaml
 from dynamo_graphtok.local import Cluster, Model, Script, free_ports
 from tests.chat.rendering.cases import says
 from tests.support.families import folder
-from tests.support.pair import CHAT, QUIET, ask, metric
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask, metric
 from tests.support.raw import post_head
 
 MONITORING = Path(__file__).parents[2] / "examples/monitoring"
@@ -74,7 +74,7 @@ def test_every_panel_has_data_and_alerts_fire_for_their_causes():
         cluster.wait_until(lambda: not firing())
 
         def make_trouble():
-            assert {send(logprobs=True) for _ in range(5)} == {200}  # to outweigh the refusals below
+            assert {send(**BY_STOCK) for _ in range(5)} == {200}  # to outweigh the refusals below
             assert send(seed=500) == 500
             with contextlib.ExitStack() as stack:  # senders that stall, and so fill both queues
                 for _ in range(4):

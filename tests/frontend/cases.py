@@ -4,7 +4,6 @@ from tests.chat.rendering.cases import (
     ANSWER,
     ARGUMENTS,
     ASK,
-    IMAGE,
     SCHEMA,
     STRICT,
     TOOLS,
@@ -61,21 +60,36 @@ SERVED_FIELDS = [
     },
     {"chat_template_kwargs": {"reasoning_effort": "low"}},
 ]
-HANDED_OVER_WITH_IDS = [
-    ("several_choices", {"n": 2, "temperature": 1}),
-    ("logprobs", {"logprobs": True, "top_logprobs": 2}),
-    ("guided_decoding", {"guided_regex": "a+"}),
-    ("other_field", {"logit_bias": {"1": 2}}),
-    ("other_field", {"allowed_token_ids": [1]}),
-    ("other_field", {"bad_words_token_ids": [[1]]}),
-    ("other_field", {"detokenize": False}),
-    ("other_field", {"thinking_token_budget": 4}),
-    ("nvext_extra_fields", {"nvext": {"extra_fields": ["worker_id"], "cache_salt": "s"}}),
+# These options work alike on chat and on completions.
+SAMPLING_FIELDS = [
+    {"n": 2, "temperature": 1},
+    {"prompt_logprobs": 1, "logprob_token_ids": [1], "return_tokens_as_token_ids": True},
+    {"guided_regex": "a+", "guided_decoding_backend": "x", "guided_whitespace_pattern": " "},
+    {"guided_json": {"type": "object"}},
+    {"guided_choice": ["a"], "guided_decoding_backend": None},
+    {"guided_grammar": "a"},
+    {"allowed_token_ids": [1], "bad_words_token_ids": [[1]], "detokenize": False},
+    {"temperature": 0.5, "top_p": 0.5, "top_k": 4, "nvext": {"greed_sampling": True}},
+    {
+        "nvext": {
+            "routing_constraints": {"preferred_taints": {"a": 1}},
+            "metadata_upload": {"url": " s3://a "},
+        }
+    },
+    {"nvext": {"annotations": ["formatted_prompt"]}},
+    {"nvext": {"token_data": [1, 2, 3]}},
 ]
-HANDED_OVER = [
-    ("body", {"nvext": {"annotations": ["formatted_prompt"]}}),
-    ("body", {"nvext": {"token_data": [1, 2, 3]}}),
-    ("media", {"messages": [says("user", [*parts("See"), IMAGE])]}),
+CHAT_OPTIONS = [
+    *SAMPLING_FIELDS,
+    {"logprobs": True},
+    {"logprobs": True, "top_logprobs": 0},
+    {"top_logprobs": 2},
+    {"thinking_token_budget": 4},
+    {"nvext": {"max_thinking_tokens": 4, "router": {"ttft_target": 1}, "use_raw_prompt": True}},
+    {"guided_regex": "a", "tools": TOOLS},
+    {"guided_json": {"a": 1}, "response_format": {"type": "json_object"}},
+    {"guided_whitespace_pattern": " ", "response_format": {"type": "json_object"}},
+    {"prediction": {"type": "content", "content": "a"}},
 ]
 INVALID = [
     {"temperature": 2.1},
@@ -89,7 +103,12 @@ INVALID = [
     {"stop": [""]},
     {"stop": ["a", 1]},
     {"stop": ["a"] * 33},
-    {"user": " "},
+    {"n": 2, "temperature": 0},
+    {"n": 2, "nvext": {"extra_fields": ["completion_token_ids"]}},
+    {"logprobs": True, "top_logprobs": 21},
+    {"guided_regex": "a", "guided_choice": ["a"]},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
+    {"guided_regex": "a", "tools": TOOLS, "tool_choice": "required"},
     {"unknown": 1},
     {"nvext": {"unknown": 1}},
     {"reasoning_effort": "some"},
@@ -119,6 +138,9 @@ HEADERS = [
     {"x-session-id": "s", "x-parent-session-id": "s", "session-id": "other"},
     {"x-dynamo-request-priority": "-2", "x-dynamo-request-strict-priority": "1", "x-dp-rank": "0"},
     {"x-dynamo-request-priority": "high", "x-worker-instance-id": "-1", "x-tenant-id": ""},
+    {"x-dynamo-session-id": "é", "x-session-id": "s", "x-parent-session-id": "é", "x-codex-a": "é"},
+    {"x-session-id": "s", "x-dynamo-session-final": "maybe", "x-codex-a": "a" * 17_000, "x-codex-b": "b"},
+    {"x-session-id": "s", "x-dynamo-session-final": "yes", "x-dynamo-meta-dynamo.a": "b"},
 ]
 
 RESPONSES = [

@@ -22,10 +22,6 @@ PENDING = {
     "harmony-bare-recipient",
     "harmony-broken-header",
     "near-miss-call",
-    "handover-changes-call",
-    "handover-refuses-history",
-    "openai-field-refused",
-    "completions-echo",
 }
 MODELS = list({json.dumps(fault["model"]): fault["model"] for fault in FAULTS}.values())
 

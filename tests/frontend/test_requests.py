@@ -13,7 +13,7 @@ from tests.frontend import cases
 from tests.frontend.cases import BUDGET
 from tests.support.families import FAMILIES, folder, reference
 from tests.support.harmony_vocabulary import write_o200k_base
-from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, Pair, ask, metric
+from tests.support.pair import ANTHROPIC, BY_STOCK, CHAT, QUIET, RESPONSES, Pair, ask, metric
 
 PLANNERS = re.compile(
     "dynamo_frontend_(requests_|request_duration|time_to_first|inter_token|(in|out)put_sequence|output_tokens)"
@@ -118,8 +118,8 @@ def test_later_turns_of_anthropic_messages(pair):
 def test_an_error_names_its_place_in_the_whole_request(pair):
     messages = CONVERSATIONS["turns"]
     pair.same({"model": "qwen3", "messages": messages})
-    bad = {"model": "qwen3", "messages": [*messages, calls("{bad")]}
-    assert "messages[4]" in pair.same(bad, handover="body", status=400).text
+    bad = {"model": "qwen3", "messages": [*messages, says("user", 5)]}
+    assert "messages[4]" in pair.same(bad, status=400).text
 
 
 @pytest.mark.parametrize("fields", cases.INVALID, ids=lambda fields: str(fields)[:50])
@@ -139,28 +139,21 @@ def test_an_unknown_model(pair):
         assert ours.status == 404 and json.loads(theirs.text).items() <= json.loads(ours.text).items()
 
 
-@pytest.mark.parametrize(
-    ("reason", "fields"),
-    cases.HANDED_OVER + cases.HANDED_OVER_WITH_IDS,
-    ids=lambda value: ",".join(value)[:40],
-)
-@pytest.mark.parametrize("stream", [False, True])
-def test_hand_over(pair, reason, fields, stream):
-    before = metric(pair.ours, "graphtok_handovers_total", reason=reason)
-    body = {"model": "everything", "messages": CONVERSATIONS["parallel calls"], "stream": stream, **fields}
-    answer = pair.same(body, handover=reason)
-    assert ("x-graphtok-engine" in answer.headers) == ((reason, fields) in cases.HANDED_OVER_WITH_IDS)
-    assert metric(pair.ours, "graphtok_handovers_total", reason=reason) == before + 1
+@pytest.mark.parametrize("model", ["qwen3", "xml_calls"])
+@pytest.mark.parametrize("fields", cases.CHAT_OPTIONS, ids=lambda fields: ",".join(fields))
+def test_options(pair, model, fields):
+    pair.same({"model": model, "messages": [ASK], **fields})
 
 
-def test_hand_over_of_a_whole_model_and_of_other_apis(pair):
-    assert (
-        "x-graphtok-engine"
-        in pair.same({"model": "other_parser", "messages": [ASK]}, handover="parser").headers
-    )
-    for path, bodies in ((RESPONSES, cases.RESPONSES), (ANTHROPIC, cases.ANTHROPIC)):
-        body = {"model": "qwen3", **bodies[1], "nvext": {"greed_sampling": True}, "stream": True}
-        assert "x-graphtok-engine" in pair.same(body, path, cases.HEADERS[2], handover="nvext").headers
+@pytest.mark.parametrize("model", ["xml_calls", "backend_reasons"])
+@pytest.mark.parametrize("fields", cases.SERVED_FIELDS + cases.CHAT_OPTIONS[1:], ids=",".join)
+def test_the_worker_gets_the_same_when_stock_routes(pair, model, fields):
+    before = metric(pair.ours, "graphtok_handovers_total") if not fields.get("nvext", True) else None
+    nvext = (fields.get("nvext") or {}) | BY_STOCK["nvext"]
+    body = {"model": model, "messages": CONVERSATIONS["tool call"], **fields, "nvext": nvext}
+    answer = pair.same(body, headers=cases.HEADERS[2], handover="nvext_extra_fields")
+    assert json.loads(answer.text)["nvext"]["worker_id"]["decode_worker_id"]
+    assert before is None or metric(pair.ours, "graphtok_handovers_total") == before + 1
 
 
 def test_a_worker_that_does_not_exist(pair):
@@ -169,8 +162,22 @@ def test_a_worker_that_does_not_exist(pair):
         pair.same({**body, "stream": stream}, status=400)
 
 
-def test_completions_are_stocks(pair):
-    pair.same({"model": "qwen3", "prompt": "def f("}, "/v1/completions")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *cases.SAMPLING_FIELDS,
+        {"prompt": [1, 2], "cache_salt": "s", "stop": "a", "max_tokens": 3},
+        {"logprobs": 1, "echo": True},
+        {"model": "gemma3"},
+    ],
+    ids=",".join,
+)
+def test_completions(pair, fields):
+    body = {"model": "qwen3", "prompt": 'def f(\n"é\\', **fields}
+    pair.same(body, "/v1/completions", cases.HEADERS[1])
+    if "n" not in fields:
+        body["nvext"] = body.get("nvext", {}) | BY_STOCK["nvext"]
+        pair.same(body, "/v1/completions", handover="nvext_extra_fields")
 
 
 def test_reasoning_stands_in_for_null_content(pair):
@@ -259,7 +266,7 @@ def test_dynamos_series_count_a_served_request_as_stock_counts_it(pair):
 
     requests = [
         (CHAT, {"messages": [ASK], "stream": True}),
-        (CHAT, {"messages": [ASK], "logprobs": True}),
+        (CHAT, {"messages": [ASK], "stream": True, **BY_STOCK}),
         (CHAT, {"messages": [ASK], "model": "other"}),
         (CHAT, {"messages": CONVERSATIONS["two assistants"], "model": "gemma3"}),
         (RESPONSES, cases.RESPONSES[0]),

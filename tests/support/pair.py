@@ -4,9 +4,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dynamo_graphtok.local.comparison import CHAT, FrontendPair, ask, begin
 
-__all__ = ["ANTHROPIC", "CHAT", "QUIET", "RESPONSES", "Pair", "ask", "begin", "metric"]
+__all__ = ["ANTHROPIC", "BY_STOCK", "CHAT", "QUIET", "RESPONSES", "Pair", "ask", "begin", "metric"]
 
 RESPONSES, ANTHROPIC = "/v1/responses", "/v1/messages"
+BY_STOCK = {"nvext": {"extra_fields": ["worker_id"]}}  # fields with which only stock can route a request
 QUIET = {"DYN_LOG": "warn"}
 
 
@@ -24,6 +25,8 @@ class Pair(FrontendPair):
         ours, got = self.sent(self.ours, path, body, headers)
         assert (ours.status, theirs.status) == (status, status), (ours.text, theirs.text)
         assert len(got) == (status == 200)
-        assert got == expected
-        assert ours.handover == handover
+        assert got == expected, {
+            k: (v, expected[0].get(k)) for k, v in got[0].items() if v != expected[0].get(k)
+        }
+        assert ours.handover == handover, ours.handover
         return ours

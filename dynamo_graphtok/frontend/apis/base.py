@@ -3,8 +3,7 @@
     body --Api.decode--> ApiRequest --settings, tools, groups--> prompt --> worker
     client <--bytes-- ReplyWriter <--runs of reasoning, content and calls-- Reply
 
-An adapter raises `HandOver` (or one of msgspec's errors) for what it leaves to stock Dynamo, and `Refusal`
-for what it refuses itself.
+An adapter raises `Refusal`, or one of msgspec's errors, for a request that is not valid.
 """
 
 import functools
@@ -22,6 +21,7 @@ from dynamo_graphtok.chat.replies import ReplyReader, Run
 from ..compat.card import Card
 from ..compat.switches import Switches
 from .settings import NvExt, Settings
+from .token_log import TokenLog
 
 UNREADABLE = (MsgspecError, UnicodeError, RecursionError)  # what msgspec raises for a body
 
@@ -37,6 +37,12 @@ class UnknownModel(Refusal):
         self.name = name
 
 
+def unreadable(error: Exception, place: str = "") -> Refusal:
+    """Word one of `UNREADABLE` for the client. `place` is the field that was being read, if it is known."""
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return Refusal(400, f"{place or 'The request'} is not valid: {cause}", param=place or None)
+
+
 class Toolset(NamedTuple):
     """A request's tools. Requests with the same tools share one, so it is never modified."""
 
@@ -48,13 +54,15 @@ class Toolset(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    """The state of one reply, which the server keeps current and a writer reads."""
+    """The state of one reply, or of one of its choices, which the server keeps current and a writer reads."""
 
     id: str
     prompt_tokens: int
     reader: ReplyReader
+    log: TokenLog | None = None  # if the request asks for more than the text
     worker_usage: dict[str, Any] = field(default_factory=dict)
     finish_reason: str | None = None  # "stop", "length", "tool_calls" or "content_filter", once it has ended
+    worker_finish_reason: str | None = None  # Dynamo's own word for it, such as "eos"
     stop_reason: str | int | None = None
 
     def usage(self) -> dict[str, Any]:
@@ -72,11 +80,26 @@ class Reply:
             usage["completion_tokens_details"] = {**details, "reasoning_tokens": self.reader.reasoning_tokens}
         return usage
 
+    def extensions(self, wanted: Sequence[str], *, is_last: bool) -> dict[str, Any]:
+        """Return what is new of the `nvext` that Dynamo adds to a reply. `wanted` names its fields."""
+        known: dict[str, Any] = {}
+        nvext: dict[str, Any] = {}
+        if is_last:
+            known = {"stop_reason": self.stop_reason, "detailed_finish_reason": self.worker_finish_reason}
+        if log := self.log:
+            nvext, log.routing = log.routing, {}
+            known["completion_token_ids"] = log.take_ids(self.reader.token_count, "nvext") or None
+            if is_last:
+                known |= {name: log.engine_data.get(name) for name in ("prompt_logprobs", "routed_experts")}
+                known |= {"prompt_token_ids": log.prompt, "engine_data": log.engine_data or None}
+        return nvext | {name: known[name] for name in wanted if known.get(name) is not None}
+
 
 class ReplyWriter(Protocol):
     """Writes one reply. A stream is `begin`, any `write`s, then `end` or `fail`; otherwise `whole` alone.
 
-    It lives as long as the reply does, so it must hold no `Raw`: that would keep the request's body.
+    Where an API has several choices, `write` also takes the number of one, and `end` and `whole` take the
+    runs of each. A writer lives as long as the reply, so it must hold no `Raw`: that would keep the body.
     """
 
     streams_overflow: bool  # whether a stream reports an overflow of the context as an event, with a 200
@@ -104,6 +127,7 @@ class ApiRequest(Protocol):
     """A body's top level. Its list of messages is split into elements, but they are not parsed."""
 
     model: str
+    stream: bool | None
     cache_salt: str | None
     nvext: NvExt | None
 
@@ -153,13 +177,12 @@ class ApiRequest(Protocol):
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         """Return the settings, as stock Dynamo converts them."""
 
-    def unserved(self) -> str | None:
-        """Return the reason for a hand-over in which stock can still take our ids, if there is one."""
-
     def input_trigger(self, last: Message) -> str:
         """Return Dynamo's name for what prompted this turn. `last` is the last converted message."""
 
-    def writer(self, settings: Settings, tools: Toolset, reply: Reply, switches: Switches) -> ReplyWriter: ...
+    def writer(
+        self, settings: Settings, tools: Toolset, replies: Sequence[Reply], switches: Switches
+    ) -> ReplyWriter: ...
 
 
 class Api(NamedTuple):

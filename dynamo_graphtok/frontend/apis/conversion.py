@@ -104,6 +104,11 @@ def arguments_object(arguments: str) -> Any:
     return {"input": arguments}
 
 
+def dumps(value: Any) -> bytes:
+    """Return JSON, in which numpy's arrays of ids are lists."""
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(16).hex()}"
 

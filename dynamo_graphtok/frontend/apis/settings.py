@@ -1,9 +1,9 @@
 """The internal request without its messages and tools, in the words of chat completions.
 
-The types accept what stock Dynamo accepts and this frontend understands. A body that they refuse goes to
-stock, which serves it or words the error.
+The types state what is accepted, so most invalid requests are refused as they are decoded.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -20,34 +20,59 @@ TopK = Annotated[int, Meta(ge=-1, lt=1 << 31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-MAX_STOPS = 32
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
+MAX_STOPS, MAX_CHOICES = 32, 128
 
 
-class AgentHints(Struct, forbid_unknown_fields=True):
+class AgentHints(Struct, forbid_unknown_fields=True, omit_defaults=True):
     priority: I32 | None = None
     strict_priority: U32 | None = None
     osl: U32 | None = None
     latency_sensitivity: float | None = None
+    speculative_prefill: bool | None = None
 
 
-class NvExt(Struct, forbid_unknown_fields=True):
-    """Dynamo's extensions. The last group leaves the prompt alone, but only stock Dynamo obeys it."""
+class RoutingConstraints(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    required_taints: list[str] = []
+    preferred_taints: dict[str, float] = {}
+
+
+class RouterTargets(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    ttft_target: float | None = None
+    itl_target: float | None = None
+
+
+class MetadataUpload(Struct, forbid_unknown_fields=True):
+    url: Annotated[str, Meta(pattern=r"\S")]
+
+
+class NvExt(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Dynamo's extensions."""
 
     cache_salt: str | None = None
     extra_fields: list[str] | None = None
+    annotations: list[str] | None = None
+    token_data: list[U32] | None = None
+    use_raw_prompt: bool | None = None  # Dynamo ignores it too
+    greed_sampling: bool | None = None
+    max_thinking_tokens: U32 | None = None
+    metadata_upload: MetadataUpload | None = None
+
     agent_hints: AgentHints | None = None
     request_timestamp_ms: float | None = None
+    routing_constraints: RoutingConstraints | None = None
+    router: RouterTargets | None = None
     backend_instance_id: WorkerId | None = None
     prefill_worker_id: WorkerId | None = None
     decode_worker_id: WorkerId | None = None
     dp_rank: U32 | None = None
     prefill_dp_rank: U32 | None = None
 
-    greed_sampling: Any = None
-    max_thinking_tokens: Any = None
-    metadata_upload: Any = None
-    routing_constraints: Any = None
-    router: Any = None
+    @property
+    def is_query(self) -> bool:
+        """Whether the request only asks which worker the router would choose."""
+        return any(name.startswith("query_instance_id") for name in self.annotations or ())
 
 
 class StreamOptions(Struct):
@@ -55,12 +80,68 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Settings(Struct, kw_only=True):
-    """How to render, sample and answer one request."""
+class Sampling(Struct, kw_only=True):
+    """How to sample and answer one request: the fields that chat completions and completions share."""
 
     model: str
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+
+    max_tokens: TokenLimit | None = None
+    min_tokens: U32 | None = None
+    stop: StopString | Annotated[list[StopString | U32], Meta(min_length=1, max_length=MAX_STOPS)] | None = (
+        None
+    )
+    stop_token_ids: Annotated[list[U32], Meta(max_length=MAX_STOPS)] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    logit_bias: dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    allowed_token_ids: list[U32] | None = None
+    bad_words: (
+        Annotated[list[Annotated[str, Meta(pattern=r"\S", max_length=256)]], Meta(max_length=256)] | None
+    ) = None
+    bad_words_token_ids: list[list[U32]] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_decoding_backend: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    prompt_logprobs: U32 | None = None
+    logprob_token_ids: list[U32] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    detokenize: bool | None = None
+
+    cache_salt: str | None = None
+    nvext: NvExt | None = None
+
+    @property
+    def extra_fields(self) -> Sequence[str]:
+        """The fields that the reply's `nvext` is to have."""
+        return (self.nvext and self.nvext.extra_fields) or ()
+
+    def restrict_nvext(self, switches: Switches) -> None:
+        """Keep only the salt, if the operator has turned Dynamo's extensions off."""
+        if switches.no_nvext and self.nvext:
+            self.nvext = NvExt(cache_salt=self.nvext.cache_salt) if self.nvext.cache_salt else None
+
+
+class Settings(Sampling, kw_only=True):
+    """`Sampling`, with how to render a conversation and what its reply may hold."""
 
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -73,31 +154,8 @@ class Settings(Struct, kw_only=True):
     thinking: bool | dict[str, Any] | None = None
     thinking_token_budget: U32 | None = None
 
-    n: Annotated[int, Meta(ge=1, le=128)] | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: TopK | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
-
-    max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-    min_tokens: U32 | None = None
-    stop: StopString | Annotated[list[StopString | U32], Meta(min_length=1, max_length=MAX_STOPS)] | None = (
-        None
-    )
-    stop_token_ids: Annotated[list[U32], Meta(max_length=MAX_STOPS)] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-
-    cache_salt: str | None = None
-    nvext: NvExt | None = None
-
-    def restrict_nvext(self, switches: Switches) -> None:
-        """Keep only the salt, if the operator has turned Dynamo's extensions off."""
-        if switches.no_nvext and self.nvext:
-            self.nvext = NvExt(cache_salt=self.nvext.cache_salt) if self.nvext.cache_salt else None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None

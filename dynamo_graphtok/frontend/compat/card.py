@@ -13,6 +13,8 @@ from dynamo_graphtok.chat.rendering.dynamo.layouts.piecewise import piecewise_to
 from dynamo_graphtok.tokenizer.files import RANKS_FILE
 from dynamo_graphtok.tokenizer.reference import is_kimi
 
+PARSERS = ("tool_call_parser", "reasoning_parser")
+
 
 class _TokenizerFile(msgspec.Struct):
     added_tokens: list[dict[str, Any]] = []
@@ -21,36 +23,47 @@ class _TokenizerFile(msgspec.Struct):
 @dataclass(frozen=True)
 class Card:
     name: str
+    base_name: str  # the same, unless `name` is a LoRA adapter's
     context_length: int | None
     checksum: str
     lora_name: str | None
     tokenizer_folder: Path
     tokenizer_checksum: str
-    template: str
+    template: str | HandOver | None  # or why only stock can render it; None if the model has none
     template_tokens: dict[str, str | None]
     chat_control_tokens: list[str] | None  # this and the next are transformers' settings
     sanitize_control_tokens: bool
+    vocabulary_size: int  # the model's own, which may exceed its tokenizer's, or 0
     eos_ids: list[int]
     added_ids: dict[str, int]
     runtime: dict[str, Any]
-    decodes_media: bool  # its workers want the frontend to decode images
 
     @property
     def engine_data(self) -> dict[str, Any]:
         return self.runtime.get("runtime_data") or {}
 
+    def takes_ids_of(self, other: "Card") -> bool:
+        """Tell whether a prompt that was made for the other card's workers suits this one's too."""
+        mine, theirs = (
+            (card.tokenizer_checksum, card.template, card.eos_ids, *map(card.runtime.get, PARSERS))
+            for card in (self, other)
+        )
+        return mine == theirs
+
 
 def read_card(published: Any) -> Card:
-    """Raises `HandOver` for a model whose prompts only stock Dynamo can make."""
+    """Raises `HandOver` for a model whose tokenizer only stock Dynamo can load."""
     card = json.loads(published.to_json_str())
     folder, runtime = Path(published.local_dir()), published.runtime_config()
     kinds = card.get("tokenizer") or {}
     if not (tokenizer := kinds.get("hf_tokenizer_json") or kinds.get("tik_token_model")):
         raise HandOver("tokenizer", "it has no tokenizer.json")
     config, settings = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
-    native = native_template(config.get("model_type") or "", card["display_name"])
-    if card.get("prompt_context") or runtime["tool_call_arguments_format"] != "json_string":
-        raise HandOver("template", "its card changes what the template is given")
+    template: str | HandOver | None
+    try:
+        template = _template(card, runtime, config, settings)
+    except HandOver as reason:
+        template = reason.with_traceback(None)
     added: list[dict[str, Any]] = []
     if "hf_tokenizer_json" in kinds:
         added = msgspec.json.decode(Path(tokenizer["path"]).read_bytes(), type=_TokenizerFile).added_tokens
@@ -60,26 +73,27 @@ def read_card(published: Any) -> Card:
     added_ids = {token["content"]: int(number) for number, token in configured.items()}
     added_ids |= {token["content"]: token["id"] for token in added}
     tokens = {name: _spelling(settings.get(name)) for name in ("bos_token", "eos_token", "unk_token")}
-    if config["model_type"].lower() == "kimi_k3":
+    if (config.get("model_type") or "").lower() == "kimi_k3":
         if "hf_tokenizer_json" in kinds:
             raise HandOver("tokenizer", "Kimi K3 needs its tiktoken file")
         tokens |= piecewise_tokens(added_ids)
     named = {key: value for key, value in settings.items() if key.endswith(("_token", "_special_tokens"))}
     return Card(
         name=card["display_name"],
+        base_name=card["display_name"],
         context_length=card.get("context_length"),
         checksum=folder.name,
         lora_name=(card.get("lora") or {}).get("name"),
         tokenizer_folder=folder,
         tokenizer_checksum=repr((tokenizer["checksum"], configured, named)),
-        template=native or _template(card, settings),
+        template=template,
         template_tokens=tokens,
         chat_control_tokens=settings.get("chat_control_tokens"),
         sanitize_control_tokens=bool(settings.get("sanitize_control_tokens")),
+        vocabulary_size=(config.get("text_config") or config).get("vocab_size") or 0,
         eos_ids=_eos_ids(folder, config, added_ids.get(tokens["eos_token"] or "")),
         added_ids=added_ids,
         runtime=runtime,
-        decodes_media=card.get("media_decoder") is not None,
     )
 
 
@@ -98,14 +112,18 @@ def _spelling(token: str | dict[str, Any] | None) -> str | None:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _template(card: dict[str, Any], settings: dict[str, Any]) -> str:
+def _template(
+    card: dict[str, Any], runtime: dict[str, Any], config: dict[str, Any], settings: dict[str, Any]
+) -> str | None:
+    if card.get("prompt_context") or runtime["tool_call_arguments_format"] != "json_string":
+        raise HandOver("template", "its card changes what the template is given")
+    if native := native_template(config.get("model_type") or "", card["display_name"]):
+        return native
     source = settings.get("chat_template")
     for kind, artifact in (card.get("chat_template_file") or {}).items():
         text = Path(artifact["file"]["path"]).read_bytes().decode()
         source = text if kind.endswith("jinja") else json.loads(text)["chat_template"]
-    if source is None:
-        raise HandOver("no_template", "it has no chat template")
-    if not isinstance(source, str):
+    if not isinstance(source, str | None):
         raise HandOver("template", "it has several chat templates")
     return source
 

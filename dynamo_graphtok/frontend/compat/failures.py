@@ -5,6 +5,7 @@ import logging
 import re
 from typing import NamedTuple
 
+import aiohttp
 import orjson
 
 from dynamo_graphtok.chat.outcomes import Refusal
@@ -109,6 +110,10 @@ def refusal_for(error: Exception | str, prompt_tokens: int, asked: int | None) -
     A worker makes its words public by raising `InvalidArgument`. Any others may name its hosts and files,
     so they stay here.
     """
+    if isinstance(error, aiohttp.ClientError):  # the stock frontend, which was routing it, has ended
+        return Refusal(503, KINDS[503].message)
+    if isinstance(error, Refusal):  # the stock frontend has worded it
+        return overflow_in(error.message, prompt_tokens, asked) or error
     words, kind = str(error), type(error).__name__
     if overflow := overflow_in(words, prompt_tokens, asked):
         return overflow

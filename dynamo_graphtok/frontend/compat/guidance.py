@@ -1,15 +1,15 @@
 """What stock Dynamo tells a worker about a reply's shape: `tool_choice`, `response_format`, reasoning."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from dynamo_graphtok.chat.replies.formats import REASONING_FORMATS
 
+from ..apis.settings import Sampling
 from . import xgrammar as xg
 from .card import Card
 from .structural_tags import LAYOUTS, AllowedCalls
@@ -20,6 +20,9 @@ _KIMI_K3 = ("kimi_k3", "kimi-k3")
 _MINIMAX_M3 = ("minimax_m3", "minimax-m3", "minimax_m3_nom", "minimax-m3-nom")
 _TOLD_OF_OPEN_REASONING = (*_KIMI_K3, *_MINIMAX_M3, "minimax_m2", "deepseek_v41")
 _THINKING_SWITCHES = ("thinking", "enable_thinking", "thinking_mode")
+_GRAMMARS = ("json", "regex", "choice", "grammar")
+_GUIDED = {key: f"guided_{key}" for key in (*_GRAMMARS, "whitespace_pattern")}
+_GUIDED["backend"] = "guided_decoding_backend"
 _ANY_OBJECT = {"type": "object", "properties": {}}
 _ANNOTATIONS = {
     "title",
@@ -34,10 +37,6 @@ _ANNOTATIONS = {
 _EMPTY_OBJECT = {"properties": {}, "required": [], "minProperties": 0, "maxProperties": 0}
 _BYTES_PER_JSON_BYTE = 5  # small dicts take about this much more memory than their JSON
 _USUAL_POLICY = {"exclude_special_tokens": None, "tool_arguments_any_order": False}
-# Either variable selects Dynamo's second generation of parsers.
-_OTHER_GRAMMARS = (
-    os.environ.get("DYN_PARSER_VERSION", "1") != "1" or "DYN_ENABLE_EXPERIMENTAL_PARSERS_V2" in os.environ
-)
 
 
 @dataclass(slots=True)
@@ -57,6 +56,8 @@ class Constraints(NamedTuple):
     parallel_tool_calls: bool | None = None
     response_format: Mapping[str, Any] | None = None
     memo: TagMemo | None = None  # goes with `tools`
+    guided: Mapping[str, Any] = {}  # what `guided_options` returns
+    limits_thinking: bool = False
 
     @property
     def is_named(self) -> bool:
@@ -69,6 +70,11 @@ class Constraints(NamedTuple):
     @property
     def wants_json(self) -> bool:
         return self.response_format is not None and self.response_format.get("type") != "text"
+
+
+def guided_options(settings: Sampling) -> dict[str, Any]:
+    """Return a request's `guided_*` fields, by their names in the worker's request."""
+    return {key: value for key, name in _GUIDED.items() if (value := getattr(settings, name))}
 
 
 def constrained_arguments(
@@ -113,7 +119,8 @@ def add_guidance(
         Whether the worker will write plain JSON, which is `guided_json` for `ReplyFormat.start`.
 
     Raises:
-        HandOver: Stock refuses this request, or builds a grammar that is not reproduced here.
+        HandOver: Stock builds a grammar that is not reproduced here.
+        Refusal: The constraints contradict each other.
     """
     reasoning_parser = card.runtime["reasoning_parser"]
     is_open = prompt_tail.rstrip().endswith(_opening_tag(card))
@@ -135,7 +142,7 @@ def _opening_tag(card: Card) -> str:
 
 def _requires_reasoning(parser: str, asked: Constraints, arguments: Mapping[str, Any]) -> bool:
     """Tell whether the worker is to let the model reason before it applies the grammar."""
-    if not (asked.is_forced or (asked.wants_json and parser != "gpt_oss")):
+    if not (asked.is_forced or asked.limits_thinking or (asked.wants_json and parser != "gpt_oss")):
         return False
     if parser in ("deepseek_r1", "step3", "kimi", "gpt_oss"):
         return True
@@ -146,17 +153,15 @@ def _requires_reasoning(parser: str, asked: Constraints, arguments: Mapping[str,
 
 
 def _guided_decoding(asked: Constraints, is_open: bool, card: Card) -> dict[str, Any] | None:
-    content_schema = _content_schema(asked.response_format) if asked.response_format is not None else None
     policy, parser = card.runtime.get("structural_tag"), card.runtime["tool_call_parser"]
-    if not (asked.tools or asked.is_forced):
-        return None if content_schema is None else {"json": content_schema}
-    if _OTHER_GRAMMARS:
-        raise HandOver("structural_tag")
-    functions = _chosen(asked)
-    if content_schema is not None and not asked.is_forced:
-        if policy and policy.get("allow_tool_calls_with_structured_output") and asked.tool_choice != "none":
+    if content := content_grammar(asked):
+        may_call = asked.tools and asked.tool_choice != "none"
+        if may_call and policy and policy.get("allow_tool_calls_with_structured_output"):
             raise HandOver("structural_tag")
-        return {"json": content_schema}
+        return content
+    if not asked.tools:
+        return None
+    functions = _chosen(asked)
     if parser in LAYOUTS and _wants_tag(asked, functions, card):
         key, memo = (
             (card, asked.tool_choice, asked.parallel_tool_calls, is_open),
@@ -174,30 +179,36 @@ def _guided_decoding(asked: Constraints, is_open: bool, card: Card) -> dict[str,
     return {"regex": r"\{\}"} if _takes_nothing(schema) else {"json": schema}
 
 
-def _content_schema(response_format: Mapping[str, Any]) -> Any:
-    match response_format:
-        case {"type": "text"}:
+def content_grammar(asked: Constraints) -> dict[str, Any] | None:
+    """Return the `guided_decoding` that the reply's text must follow, if any. A forced call has no text."""
+    if not (asked.guided or asked.wants_json):
+        return None
+    if asked.is_forced:
+        if asked.guided.keys().isdisjoint(_GRAMMARS):
             return None
+        raise Refusal(400, "A 'guided_*' field cannot go with a 'tool_choice' that forces a call.")
+    guided = {**asked.guided}
+    match asked.response_format:
         case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"name": str(name), "schema": dict(schema), **rest}} if (
-            name.strip()
-            and isinstance(rest.get("strict"), bool | None)
-            and isinstance(rest.get("description"), str | None)
-        ):
-            return schema
-    raise HandOver("guided_decoding")
+            guided.setdefault("json", {"type": "object"})
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            guided.setdefault("json", schema)
+    if len(given := [key for key in _GRAMMARS if key in guided]) > 1:
+        raise Refusal(400, f"A reply can follow only one grammar, and this request has: {', '.join(given)}.")
+    return guided if given else None
+
+
+def restricts_calls(asked: Constraints, card: Card) -> bool:
+    """Tell whether a grammar will keep the model from calling a tool that is not among `asked.tools`."""
+    policy, parser = card.runtime.get("structural_tag") or {}, card.runtime["tool_call_parser"]
+    is_tagged = parser in LAYOUTS and card.runtime["structural_tag_mode"] != "off"
+    return (asked.is_forced and parser not in _KIMI_K3) or (is_tagged and policy.get("scope") == "always")
 
 
 def _chosen(asked: Constraints) -> list[Function]:
     functions = [tool["function"] for tool in asked.tools]
-    match asked.tool_choice:
-        case {"type": "function", "function": {"name": name}}:
-            functions = [function for function in functions if function["name"] == name][:1]
-        case Mapping():
-            functions = []
-    if not functions:
-        raise HandOver("guided_decoding")
+    if isinstance(choice := asked.tool_choice, Mapping):
+        return [function for function in functions if function["name"] == choice["function"]["name"]][:1]
     return functions
 
 
@@ -258,10 +269,10 @@ def _list_schema(functions: list[Function], only_one: bool) -> dict[str, Any]:
     calls = []
     for function in functions:
         schema = _parameters(function)
-        if not isinstance(schema, dict) or not isinstance(own := schema.get("$defs", {}), dict):
-            raise HandOver("guided_decoding")
-        if any(definitions.setdefault(name, definition) != definition for name, definition in own.items()):
-            raise HandOver("guided_decoding")
+        own = schema.get("$defs", {})
+        if not isinstance(own, dict) or any(definitions.setdefault(k, v) != v for k, v in own.items()):
+            problem = "must be an object that agrees with the other tools', since a call is required"
+            raise Refusal(400, f"The '$defs' of '{function['name']}' {problem}.", param="tools")
         name = {"type": "string", "enum": [function["name"]]}
         parameters = {key: value for key, value in schema.items() if key != "$defs"}
         calls.append(

@@ -1,12 +1,13 @@
 """The request headers with which a client steers Dynamo's router, or passes values on to the worker."""
 
 import re
+import urllib.parse
 import uuid
 from typing import Any
 
 from multidict import CIMultiDictProxy
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.outcomes import Refusal
 
 TENANT = "x-tenant-id"
 TRACE_HEADERS = ("traceparent", "tracestate", "x-request-id", "x-dynamo-request-id")
@@ -22,7 +23,7 @@ _HINTS = (
     ("priority", _I32, ("x-dynamo-request-priority",)),
     ("strict_priority", _U32, ("x-dynamo-request-strict-priority",)),
 )
-_HINT_HEADERS = tuple({header for _, _, headers in _HINTS for header in headers})
+HINT_HEADERS = tuple({header for _, _, headers in _HINTS for header in headers})
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 _MAX_METADATA_ENTRIES, _MAX_METADATA_BYTES = 64, 64 << 10
 
@@ -30,14 +31,20 @@ _MAX_METADATA_ENTRIES, _MAX_METADATA_BYTES = 64, 64 << 10
 def routing_hints(headers: CIMultiDictProxy[str]) -> dict[str, Any]:
     """Return the hints that override those of `nvext`. As in Dynamo, a malformed one is ignored."""
     hints: dict[str, Any] = {}
-    if any(map(headers.__contains__, _HINT_HEADERS)):
+    if any(map(headers.__contains__, HINT_HEADERS)):
         for hint, valid, names in _HINTS:
             text = next((headers[name] for name in names if name in headers), "")
             if _INTEGER.fullmatch(text) and int(text) in valid:
                 hints[hint] = int(text)
-    if (tenant := headers.get(TENANT)) and tenant.isascii():
-        hints["cache_salt"] = tenant
     return hints
+
+
+def salt(headers: CIMultiDictProxy[str], nvext_salt: str | None, cache_salt: str | None) -> str | None:
+    """Return the one of a request's salts that separates its KV cache from other tenants'."""
+    tenant = headers.get(TENANT, "")
+    if not tenant.isascii():  # Dynamo would ignore it, and the tenant would share the cache of all such
+        tenant = urllib.parse.quote(tenant, errors="surrogateescape")
+    return tenant or nvext_salt or cache_salt or None
 
 
 def request_id(headers: CIMultiDictProxy[str]) -> str | None:
@@ -57,11 +64,10 @@ def metadata(headers: CIMultiDictProxy[str], prefix: str) -> dict[str, str]:
     for name, value in headers.items():
         if (name := name.lower()).startswith(prefix) and value.isascii():
             key = name.removeprefix(prefix)
-            if key.startswith("dynamo."):  # Dynamo reserves some of these
-                raise HandOver("session_headers")
             if key != "authorization" and not value.lower().startswith("bearer "):
                 found.setdefault(key, value)
     size = sum(len(key) + len(value) for key, value in found.items())
     if len(found) > _MAX_METADATA_ENTRIES or size > _MAX_METADATA_BYTES:
-        raise HandOver("session_headers")
+        limits = f"{_MAX_METADATA_ENTRIES} values or {_MAX_METADATA_BYTES} bytes"
+        raise Refusal(400, f"The headers that begin with {prefix} have more than {limits}.")
     return found

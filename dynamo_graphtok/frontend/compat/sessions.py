@@ -4,7 +4,7 @@ from typing import Any
 
 from multidict import CIMultiDictProxy
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from .switches import is_true
 
 # The headers that name a session and its parent, in Dynamo's order of preference.
 _SESSIONS = (
@@ -15,15 +15,18 @@ _SESSIONS = (
 )
 _COPIED_PREFIXES = ("x-claude-code-", "x-codex-")
 _COPIED = ("thread-id", "x-openai-subagent", "x-openai-memgen-request", "x-session-id", "x-parent-session-id")
-_FINAL = {"1": True, "true": True, "0": False, "false": False}
-_MAX_COPIED_BYTES, _MAX_COPIED_VALUES = 16 << 10, 64  # past these Dynamo leaves some out
+_FALSE = ("0", "false", "off", "no")
+_MAX_COPIED_BYTES, _MAX_COPIED_VALUES = 16 << 10, 64
 
 
 def agent_context(headers: CIMultiDictProxy[str]) -> dict[str, Any] | None:
-    """Return the worker request's `agent_context`, or None if the headers name no session."""
+    """Return the worker request's `agent_context`, or None if the headers name no session.
+
+    Like Dynamo, this passes over the values that are not ASCII or that do not fit its limits.
+    """
 
     def value(name: str) -> str:
-        return headers.get(name, "").strip()
+        return text.strip() if (text := headers.get(name, "")).isascii() else ""
 
     header, parent_header = next((pair for pair in _SESSIONS if value(pair[0])), ("", ""))
     if not header:
@@ -33,23 +36,18 @@ def agent_context(headers: CIMultiDictProxy[str]) -> dict[str, Any] | None:
         root, session = session, value("x-claude-code-agent-id") or session
         parent = "" if session == root else root if parent in ("", session) else parent
     names = (*_COPIED, "session-id") if value("thread-id") else _COPIED
-    copied = [
-        (name.lower(), text)
-        for name, text in headers.items()
-        if name.lower() in names or name.lower().startswith(_COPIED_PREFIXES)
-    ]
-    final = value("x-dynamo-session-final").lower()
-    everything = "".join([session, parent, *(name + text for name, text in copied)])
-    too_many = len(everything) > _MAX_COPIED_BYTES or len(copied) > _MAX_COPIED_VALUES
-    if too_many or not everything.isascii() or (final and final not in _FINAL):
-        raise HandOver("session_headers")
     agent_headers: dict[str, list[str]] = {}
-    for name, text in copied:
-        agent_headers.setdefault(name, []).append(text)
+    room, count = _MAX_COPIED_BYTES, 0
+    for name, text in headers.items():
+        is_wanted = (name := name.lower()) in names or name.startswith(_COPIED_PREFIXES)
+        if is_wanted and text.isascii() and len(name + text) <= room and count < _MAX_COPIED_VALUES:
+            agent_headers.setdefault(name, []).append(text)
+            room, count = room - len(name + text), count + 1
+    final = value("x-dynamo-session-final").lower()
     return {
         "session_id": session,
         "parent_session_id": parent if parent not in ("", session) else None,
-        "session_final": _FINAL.get(final),
+        "session_final": False if final in _FALSE else is_true(final) or None,
         "agent_headers": agent_headers,
     }
 

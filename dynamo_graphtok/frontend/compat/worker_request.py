@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dynamo_graphtok.chat.outcomes import HandOver
+import msgspec
 
 from ..apis.settings import NvExt, Settings
 from .card import Card
@@ -20,50 +20,39 @@ _SAMPLING = (
     "include_stop_str_in_output",
 )
 _TARGETS = ("backend_instance_id", "prefill_worker_id", "decode_worker_id", "dp_rank", "prefill_dp_rank")
-_STOCK_ONLY = ("greed_sampling", "max_thinking_tokens", "metadata_upload", "routing_constraints", "router")
-
-
-def unserved(settings: Settings, card: Card) -> str | None:
-    """Return the reason why only stock Dynamo can make this request or its reply, if there is one."""
-    if settings.n not in (None, 1):
-        return "several_choices"
-    if nvext := settings.nvext:
-        if any(getattr(nvext, name) is not None for name in _STOCK_ONLY):
-            return "nvext"
-        if any(name != "stop_reason" for name in nvext.extra_fields or ()):
-            return "nvext_extra_fields"  # the routed engine tells neither the worker nor the router's timing
-    if card.runtime["reasoning_parser"] and (settings.chat_template_args or {}).get("force_nonempty_content"):
-        return "force_nonempty_content"
-    return None
+# Dynamo's types lack these, so they travel in `extra_args`, where vLLM's workers read them.
+_PASSED_ON = ("allowed_token_ids", "bad_words_token_ids", "logprob_token_ids", "detokenize")
+_NO_NVEXT = NvExt()
 
 
 def worker_request(
     settings: Settings,
     card: Card,
     header_hints: dict[str, Any],
+    salt: str | None,
     *,
     has_tools: bool,
     keeps_special_tokens: bool,
 ) -> dict[str, Any]:
     """Return the request, but for its ids. Dynamo converts it key by key, so nulls are mostly left out."""
+    nvext = settings.nvext or _NO_NVEXT
     sampling = {name: value for name in _SAMPLING if (value := getattr(settings, name)) is not None}
+    if nvext.greed_sampling:
+        sampling |= {"temperature": None, "top_p": None}
     if settings.top_k == 0:
         sampling["top_k"] = -1
-    skip_special_tokens = settings.skip_special_tokens
-    if skip_special_tokens is None and keeps_special_tokens:
-        skip_special_tokens = False
-    nvext = settings.nvext or NvExt()
-    salt = header_hints.get("cache_salt") or nvext.cache_salt or settings.cache_salt or None
-    request = {
+    request: dict[str, Any] = {
         "model": settings.model,
         "stop_conditions": _stop_conditions(settings, card, has_tools and settings.tool_choice != "none"),
         "sampling_options": sampling,
-        "output_options": {"skip_special_tokens": skip_special_tokens},
+        "output_options": _output_options(settings, keeps_special_tokens),
         "eos_token_ids": [] if settings.ignore_eos else card.eos_ids,
         "mdc_sum": card.checksum,
         "extra_args": _extra_arguments(settings, nvext, salt, card),
-        "request_timestamp_ms": nvext.request_timestamp_ms,
     }
+    if settings.nvext:
+        request |= {"annotations": nvext.annotations or [], "router": msgspec.to_builtins(nvext.router)}
+        request["request_timestamp_ms"] = nvext.request_timestamp_ms
     if settings.nvext or header_hints or card.lora_name or salt:
         request["routing"] = _routing(nvext, header_hints) | {"lora_name": card.lora_name, "cache_salt": salt}
     return request
@@ -74,7 +63,27 @@ def ask_for_interval(request: dict[str, Any], tokens: int) -> None:
 
     `dynamo.vllm` copies these options onto vLLM's `SamplingParams`. Other engines do not read them.
     """
-    request["extra_args"] = {**(request["extra_args"] or {}), "sampling_options": {"stream_interval": tokens}}
+    extra = request["extra_args"] or {}
+    options = extra.get("sampling_options", {}) | {"stream_interval": tokens}
+    request["extra_args"] = extra | {"sampling_options": options}
+
+
+def thinking_budget(settings: Settings) -> int | None:
+    budget = settings.thinking_token_budget
+    return settings.nvext.max_thinking_tokens if budget is None and settings.nvext else budget
+
+
+def _output_options(settings: Settings, keeps_special_tokens: bool) -> dict[str, Any]:
+    skips = settings.skip_special_tokens
+    options: dict[str, Any] = {
+        "skip_special_tokens": False if skips is None and keeps_special_tokens else skips
+    }
+    if settings.logprobs:
+        options["logprobs"] = 1 if settings.top_logprobs is None else settings.top_logprobs
+    for name in ("prompt_logprobs", "return_tokens_as_token_ids"):
+        if (value := getattr(settings, name)) is not None:
+            options[name] = value
+    return options
 
 
 def _stop_conditions(settings: Settings, card: Card, calls_tools: bool) -> dict[str, Any]:
@@ -82,13 +91,12 @@ def _stop_conditions(settings: Settings, card: Card, calls_tools: bool) -> dict[
         "max_tokens": settings.max_completion_tokens or settings.max_tokens,
         "min_tokens": settings.min_tokens,
         "ignore_eos": settings.ignore_eos,
+        "max_thinking_tokens": thinking_budget(settings),
     }
     stop: Any = [settings.stop] if isinstance(settings.stop, str) else settings.stop
     stop_ids = settings.stop_token_ids
     if stop and isinstance(stop[0], int):
-        if stop_ids is not None:
-            raise HandOver("other_field")
-        stop, stop_ids = None, stop
+        stop, stop_ids = None, [*dict.fromkeys([*stop, *(stop_ids or ())])]
     if settings.ignore_eos:
         return conditions
     hidden, visible = card.eos_ids, None
@@ -106,6 +114,8 @@ def _stop_conditions(settings: Settings, card: Card, calls_tools: bool) -> dict[
 
 def _routing(nvext: NvExt, header_hints: dict[str, Any]) -> dict[str, Any]:
     routing = {name: getattr(nvext, name) for name in _TARGETS}
+    if constraints := msgspec.to_builtins(nvext.routing_constraints):
+        routing["routing_constraints"] = constraints
     if hints := nvext.agent_hints:
         routing |= {
             "expected_output_tokens": hints.osl,
@@ -120,8 +130,14 @@ def _routing(nvext: NvExt, header_hints: dict[str, Any]) -> dict[str, Any]:
 
 
 def _extra_arguments(settings: Settings, nvext: NvExt, salt: str | None, card: Card) -> dict[str, Any] | None:
-    passed = {"extra_fields": nvext.extra_fields, "cache_salt": salt}
+    passed: dict[str, Any] = {"extra_fields": nvext.extra_fields, "cache_salt": salt}
+    if nvext.metadata_upload:
+        passed["metadata_upload"] = {"url": nvext.metadata_upload.url.strip()}
+    if nvext.token_data:
+        passed["token_in"] = True
     extra: dict[str, Any] = {}
+    if options := {name: value for name in _PASSED_ON if (value := getattr(settings, name)) is not None}:
+        extra["sampling_options"] = options
     if passed := {name: value for name, value in passed.items() if value is not None}:
         extra["nvext"] = passed
     if card.runtime["reasoning_parser"] and settings.chat_template_args is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
 import aiohttp
@@ -30,9 +30,11 @@ def reserve_port() -> socket.socket:
     return holder
 
 
-def end_to_end(headers: CIMultiDict[str] | CIMultiDictProxy[str]) -> CIMultiDict[str]:
+def end_to_end(
+    headers: CIMultiDict[str] | CIMultiDictProxy[str], without: Iterable[str] = ()
+) -> CIMultiDict[str]:
     kept = CIMultiDict(headers)
-    for name in _PER_CONNECTION:
+    for name in (*_PER_CONNECTION, *without):
         kept.popall(name, None)
     return kept
 
@@ -58,9 +60,11 @@ class Upstream:
         # connection that has been used before.
         self._session = proxy_session(aiohttp.TCPConnector(limit=0, keepalive_timeout=0))
 
-    async def send(self, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
+    async def send(
+        self, request: web.BaseRequest, body: bytes, without: Iterable[str] = ()
+    ) -> aiohttp.ClientResponse:
         """Send a client's request with this body. It returns when the response's headers have come."""
-        headers = end_to_end(request.headers)
+        headers = end_to_end(request.headers, without)
         headers["content-length"] = str(len(body))
         if len(headers) < _MAX_HEADERS:
             headers["connection"] = "close"
@@ -78,7 +82,8 @@ class Upstream:
         )
 
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        headers = {**headers, "content-type": "application/json"}
+        headers = CIMultiDict(headers)
+        headers.update({"content-type": "application/json", "connection": "close"})
         return await self._session.post(f"http://{LOOPBACK}:{self.port}{path}", data=body, headers=headers)
 
     async def get(self, path: str) -> tuple[int, bytes]:
@@ -116,10 +121,7 @@ async def relay(
     extra: Mapping[str, str],
     merge_seconds: float = 0,
 ) -> web.StreamResponse:
-    """Pass a response on. Leaving early closes the connection to Dynamo, which then cancels the request.
-
-    Once a stream is flowing it is read only every `merge_seconds`: each read costs far more than its bytes.
-    """
+    """Pass a response on. Leaving early closes the connection to Dynamo, which then cancels the request."""
     async with upstream:
         headers = end_to_end(upstream.headers)
         headers.update(extra)
@@ -128,28 +130,31 @@ async def relay(
             body = with_error_object(upstream.status, await upstream.read())
             return web.Response(status=upstream.status, body=body, headers=headers)
         response = await open_stream(request, upstream.status, headers)
-        is_stream = upstream.content_type == "text/event-stream"
-        transport = upstream.connection.transport if upstream.connection and is_stream else None
-        reads, timer = 0, None
         try:
-            while data := await upstream.content.readany():
-                if upstream.content.at_eof():
-                    await response.write_eof(data)
-                    break
-                await response.write(data)
-                reads += 1
-                if transport and merge_seconds and reads > _EAGER_READS:
-                    if timer:
-                        timer.cancel()
-                    _wake_after(transport, _PILE_BYTES)
-                    timer = asyncio.get_running_loop().call_later(merge_seconds, _wake_after, transport, 1)
+            async for data in pieces(upstream, merge_seconds):
+                await (response.write_eof if upstream.content.at_eof() else response.write)(data)
         except (aiohttp.ClientError, ConnectionError):
             if request.transport:  # with no last chunk, so that the client knows the reply was cut short
                 request.transport.abort()
-        finally:
+        return response
+
+
+async def pieces(upstream: aiohttp.ClientResponse, merge_seconds: float) -> AsyncIterator[bytes]:
+    """Yield a response's content.
+
+    Once a stream is flowing it is read only every `merge_seconds`: each read costs far more than its bytes.
+    """
+    is_stream = upstream.content_type == "text/event-stream"
+    transport = upstream.connection.transport if upstream.connection and is_stream else None
+    reads, timer = 0, None
+    while data := await upstream.content.readany():
+        yield data
+        reads += 1
+        if transport and merge_seconds and reads > _EAGER_READS:
             if timer:
                 timer.cancel()
-        return response
+            _wake_after(transport, _PILE_BYTES)
+            timer = asyncio.get_running_loop().call_later(merge_seconds, _wake_after, transport, 1)
 
 
 def _wake_after(transport: asyncio.Transport, size: int) -> None:

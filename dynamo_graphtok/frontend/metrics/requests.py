@@ -1,16 +1,17 @@
 """Dynamo's `dynamo_frontend_*` series about requests, for those that never cross Dynamo's HTTP server.
 
 Dynamo's planner reads them, so they have Dynamo's names, labels and buckets. The stock frontend counts the
-requests that are handed over, and its figures are added in.
+requests that it serves or routes, and its figures are added in.
 """
 
 import bisect
+import functools
 import itertools
 import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from prometheus_client.core import Metric
@@ -84,6 +85,11 @@ class RequestMetrics:
             rf"^(?:# \w+ )?{self._prefix}_(?:{names})(?:_bucket|_sum|_count)?[ {{].*\n", re.M
         )
 
+    @functools.cached_property
+    def unpublished(self) -> "RequestMetrics":
+        """Series that no page shows."""
+        return RequestMetrics(self._prefix)
+
     def without_these(self, text: str) -> str:
         """Return one of Dynamo's pages of metrics less these series."""
         return self._lines.sub("", text)
@@ -146,6 +152,11 @@ class RequestRecord:
             self._totals["disconnected_clients",] += 1
             self.failed(_CLIENT_LEFT)
 
+    def leave_to_stock(self) -> None:
+        """Count nothing more, since stock routes the request and so counts it."""
+        self._metrics = self._metrics.unpublished
+        self._totals = self._metrics.totals
+
     def begin(self, prompt_tokens: int) -> None:
         """Count the request as one that is served here."""
         self._has_begun, self._prompt_tokens = True, prompt_tokens
@@ -175,10 +186,12 @@ class RequestRecord:
         """Return the tokens and the chunks that came after the first chunk, and their seconds."""
         return self._tokens - self._first_tokens, self._later_chunks, self._last - self._first
 
-    def succeeded(self, reply: Reply) -> None:
-        if (cached := reply.worker_usage.get("prompt_tokens_details", {}).get("cached_tokens")) is not None:
+    def succeeded(self, replies: Sequence[Reply]) -> None:
+        if (
+            cached := replies[0].worker_usage.get("prompt_tokens_details", {}).get("cached_tokens")
+        ) is not None:
             self._histograms["cached_tokens"].observe(cached)
-        self._end("success", "", reply.reader.token_count)
+        self._end("success", "", sum([reply.reader.token_count for reply in replies]))
 
     def failed(self, status: int) -> None:
         if (label := KINDS[status].metric_label) == "overload":

@@ -25,17 +25,18 @@ from dynamo_graphtok.tokenizer.memory import release_memory, trim_heap
 from dynamo_graphtok.tokenizer.stats import Stats
 
 from ..apis.base import UnknownModel
-from ..compat.card import Card, read_card
-from ..compat.headers import TRACE_HEADERS, request_id
+from ..compat.card import PARSERS, Card, read_card
+from ..compat.headers import request_id
 from ..compat.switches import Switches
 from ..handover.relay import Upstream
 from ..metrics.replica import Metrics
 from ..options import FrontendOptions
-from ..prompt.preprocessor import Preprocessor
+from ..prompt.preprocessor import ChatFormat, Preprocessor
 from ..reply.pacing import Pace
 from .listing import ModelListing
 from .lora import AdapterBases, with_adapter
 from .peers import Peers
+from .pins import WorkerPin, pin_worker
 from .stand_in import StandInRequests
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ class WorkerSet:
     model: Preprocessor | str  # or the reason for handing over all of its requests
     tokenizer: "SharedTokenizer | None" = None
 
+    def takes_ids_of(self, card: Card) -> bool:
+        return isinstance(self.model, Preprocessor) and self.model.card.takes_ids_of(card)
+
 
 class ModelRegistry:
     """Loads each model as Dynamo finds it. `on_fatal` is called if a model's card cannot be read."""
@@ -83,7 +87,7 @@ class ModelRegistry:
         self.listing, self._peers, self._load_tokenizer = ModelListing(dynamo), peers, load_tokenizer
         self._loading: list[list[str]] = []  # each model's names
         self._stand_ins = StandInRequests(dynamo, switches.metadata_prefix)
-        self._adapters = AdapterBases()
+        self._dynamo, self._adapters = dynamo, AdapterBases()
         self._by_name: dict[str, list[weakref.ref[WorkerSet]]] = {}
         self._tokenizers: weakref.WeakValueDictionary[str, SharedTokenizer] = weakref.WeakValueDictionary()
         self._one_at_a_time = asyncio.Lock()
@@ -124,9 +128,7 @@ class ModelRegistry:
         context = Context(request_id(headers))
         is_listed = await self.listing.has(name) or await self._arrives(name)
         switches = self._switches
-        is_traced = switches.exports_traces or (
-            switches.logs_traces and any(map(headers.__contains__, TRACE_HEADERS))
-        )
+        is_traced = switches.exports_traces or (switches.logs_traces and "traceparent" in headers)
         if not (sets := self._worker_sets(name)):
             return await self._choose_adapter(name, headers, endings, None if is_traced else context)
         chosen = sets[0]
@@ -159,6 +161,15 @@ class ModelRegistry:
             raise HandOver(base.model)
         return with_adapter(base.model, name), context
 
+    async def pin(self, model: Preprocessor, worker_request: dict[str, Any], ids: bytes) -> WorkerPin | None:
+        """Return the worker that stock must be held to, unless these ids suit all of the model's workers."""
+        name = model.card.base_name
+        sets = self._worker_sets(name)
+        is_loading = self._one_at_a_time.locked() and any(name in names for names in self._loading)
+        if is_loading or not all(each.takes_ids_of(model.card) for each in sets):
+            return await pin_worker(self._dynamo, model.endpoint, worker_request, ids)
+        return None
+
     async def _arrives(self, name: str) -> bool:
         """Wait for a model that is loading, or that another process has: a client may have seen it listed."""
         deadline = time.monotonic() + _ARRIVAL_SECONDS
@@ -171,13 +182,13 @@ class ModelRegistry:
                 return True
         return False
 
-    async def factory(self, _instance: Any, published: Any, router: Any) -> PythonAsyncEngine:
+    async def factory(self, instance: Any, published: Any, router: Any) -> PythonAsyncEngine:
         """Dynamo's `chat_engine_factory`. It lists the model only once this has returned."""
         names = [published.name(), *(json.loads(published.to_json_str()).get("aliases") or ())]
         self._loading.append(names)
         async with self._one_at_a_time:
             try:
-                workers = await _on_new_thread(self._load, published, router)
+                workers = await _on_new_thread(self._load, published, router, instance.triple())
             except (HandOver, Uncovered, TokenizerFileError) as error:
                 logger.warning("Stock Dynamo will serve every request for %s: %s", names[0], error)
                 workers = WorkerSet(error.reason if isinstance(error, HandOver) else "tokenizer")
@@ -194,10 +205,8 @@ class ModelRegistry:
             self._by_name.setdefault(name, []).append(weakref.ref(workers))
         return PythonAsyncEngine(functools.partial(self._stand_ins.hook, workers), asyncio.get_running_loop())
 
-    def _load(self, published: Any, router: Any) -> WorkerSet:
+    def _load(self, published: Any, router: Any, endpoint: tuple[str, str, str]) -> WorkerSet:
         card = read_card(published)
-        parsers = {name: card.runtime[name] for name in ("tool_call_parser", "reasoning_parser")}
-        template = ChatTemplate(card.template, card.template_tokens)
         if (shared := self._tokenizers.get(card.tokenizer_checksum)) is None:
             shared = SharedTokenizer(self._load_tokenizer(card), is_verified=bool(self._options.verify_share))
             self._tokenizers[card.tokenizer_checksum] = shared
@@ -205,12 +214,27 @@ class ModelRegistry:
         tokenizer, pace = shared.tokenizer, Pace(self._options.merge_ms / 1000)
         stats = tokenizer.stats()
         logger.info("%s is tokenized by the %s engine. %s", card.name, stats.engine, stats.detail)
-        replies = ReplyFormat(tokenizer.model.decoder, **parsers) if ReplyFormat.supports(**parsers) else None
-        if replies is None:
-            logger.warning("Stock Dynamo will read the replies of %s, with %s", card.name, parsers)
-        model = Preprocessor(card, template, tokenizer, replies, router, pace, self._metrics, self._switches)
+        chat, plain = self._chat_format(card, tokenizer), ReplyFormat(tokenizer.model.decoder)
+        model = Preprocessor(
+            card, tokenizer, chat, plain, router, endpoint, pace, self._metrics, self._switches
+        )
         trim_heap()
         return WorkerSet(model, shared)
+
+    def _chat_format(self, card: Card, tokenizer: Tokenizer) -> ChatFormat | str | None:
+        parsers = {name: card.runtime[name] for name in PARSERS}
+        if card.template is None:
+            return None
+        try:
+            if isinstance(card.template, HandOver):
+                raise HandOver(card.template.reason, str(card.template))
+            if not ReplyFormat.supports(**parsers):
+                raise HandOver("parser", f"its replies cannot be read here, with {parsers}")
+            template = ChatTemplate(card.template, card.template_tokens)
+        except HandOver as error:
+            logger.warning("Stock Dynamo will serve the conversations of %s: %s", card.name, error)
+            return error.reason
+        return ChatFormat(template, ReplyFormat(tokenizer.model.decoder, **parsers))
 
     def _release_soon(self) -> None:
         """Free a tokenizer that has been let go, on any thread. Full collections are too rare to wait for."""

@@ -75,7 +75,8 @@ class Commands:
         env = {"DYN_TOKENIZER_CACHE_BYTES": str(cache_bytes)}
         # Otherwise glibc gives each request's large buffers back to the kernel, and faults them in again.
         env |= {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
-        env |= _without(*_PUBLIC.values(), *_FIXED_PORTS)
+        # It takes our ids in `nvext`, so the replicas keep that from clients if the operator wants it off.
+        env |= _without(*_PUBLIC.values(), *_FIXED_PORTS, "DYN_DISABLE_FRONTEND_NVEXT")
         return Child("The stock frontend", command, env | identity)
 
     def start_indexer(self, identity: dict[str, str]) -> Child:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.rendering import Body
 
 from ..apis.base import UNREADABLE, Api, ApiRequest
+from ..apis.checks import invalid
 
 _SEARCH_FROM_BYTES = 128 << 10  # in less, a scan costs no more than the search
 _OPEN, _CLOSE, _COMMA, _SPACE, _QUOTE = b'{}, "'
@@ -26,7 +26,6 @@ class Excerpt(NamedTuple):
     """A request with the positions of its new elements, which count from `origin`."""
 
     request: ApiRequest
-    decoded: bytes  # the body, less the elements that were cut
     origin: int  # where the list's first element lies in the body
     starts: list[int]
     ends: list[int]
@@ -43,8 +42,8 @@ def whole(api: Api, body: bytes, opening: int) -> Excerpt:
         except msgspec.DecodeError:  # that list lies inside another field
             pass
         else:
-            raise HandOver("body")  # it has the field twice
-    return _with_positions(Excerpt(request, body, origin, [], []), body, 0)
+            raise invalid(api.list_name, "is given twice")
+    return _with_positions(Excerpt(request, origin, [], []), body, 0)
 
 
 def after(api: Api, body: bytes, origin: int, position: int, *, may_guess: bool) -> Excerpt | None:
@@ -62,7 +61,7 @@ def after(api: Api, body: bytes, origin: int, position: int, *, may_guess: bool)
         return None
     if not request.elements or Body.offset(shortened, request.elements[0]) != origin:
         return None  # the list at `origin` lies inside another field
-    return _with_positions(Excerpt(request, shortened, origin, starts, ends, bool(starts)), body, cut)
+    return _with_positions(Excerpt(request, origin, starts, ends, bool(starts)), body, cut)
 
 
 def _search(api: Api, source: memoryview, position: int) -> tuple[list[int], list[int]]:

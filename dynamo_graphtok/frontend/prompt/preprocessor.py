@@ -1,117 +1,135 @@
-"""One model's way from a request's turn to Dynamo's router."""
+"""One model's way from a request to its prompts' ids."""
 
+from array import array
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from multidict import CIMultiDictProxy
+from msgspec import Raw
 
-from dynamo_graphtok.chat.outcomes import HandOver
-from dynamo_graphtok.chat.rendering import ChatTemplate
-from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopConditions
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.rendering import Body, ChatTemplate
+from dynamo_graphtok.chat.replies import ReplyFormat
+from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.spans import SectionWriter, Spans
 
-from ..apis.checks import check_settings
+from ..apis.checks import callable_tools, check_settings, invalid
 from ..apis.settings import Settings
-from ..compat import sessions
 from ..compat.card import Card
-from ..compat.guidance import Constraints, add_guidance, constrained_arguments
-from ..compat.headers import routing_hints
+from ..compat.guidance import Constraints, constrained_arguments, guided_options, restricts_calls
 from ..compat.switches import Switches
 from ..compat.thinking import template_arguments
-from ..compat.worker_request import unserved, worker_request
+from ..compat.worker_request import thinking_budget
 from ..metrics.replica import Metrics
 from ..reply.pacing import Pace
 from .turn import RenderOptions, TokenizedPrompt, Turn
+
+_TAIL_TOKENS = 64
+
+
+class ChatFormat(NamedTuple):
+    """How a model's conversations are rendered, and how it writes its replies to them."""
+
+    template: ChatTemplate
+    replies: ReplyFormat
+
+
+class ChatPrompt(NamedTuple):
+    settings: Settings
+    asked: Constraints
+    prompt: TokenizedPrompt
 
 
 @dataclass(frozen=True, eq=False)
 class Preprocessor:
     card: Card
-    template: ChatTemplate
     tokenizer: Tokenizer
-    reply_format: ReplyFormat | None  # None if only stock can read the replies
+    chat: ChatFormat | str | None  # or the reason why stock serves its chats; None if it has no template
+    plain_replies: ReplyFormat  # those of completions, in which nothing is markup
     router: Any  # Dynamo's RoutedEngine
+    endpoint: tuple[str, str, str]  # its workers' namespace, component and endpoint
     pace: Pace
     metrics: Metrics
     switches: Switches
 
-    def settings(self, turn: Turn) -> Settings:
-        """Read and check all that the prompt depends on. Raises `HandOver` if only stock can make it."""
-        turn.read_messages()
-        settings = turn.request.settings(turn.toolset, self.card, self.switches)
-        check_settings(settings, turn.toolset.functions)
-        arguments = template_arguments(settings.chat_template_args, self.card)
-        settings.chat_template_args = constrained_arguments(
-            arguments, _constraints(turn, settings), self.card
-        )
-        return settings
+    @property
+    def chat_format(self) -> ChatFormat:
+        """Raises `HandOver` or `Refusal` for a model that has none here."""
+        if self.chat is None:
+            raise Refusal(
+                404, "This model has no chat template, so it serves only completions.", param="model"
+            )
+        if isinstance(self.chat, str):
+            raise HandOver(self.chat)
+        return self.chat
 
-    async def tokenize(self, turn: Turn, settings: Settings) -> TokenizedPrompt:
-        withheld = settings.tool_choice == "none" and self.card.runtime["exclude_tools_when_tool_choice_none"]
+    async def chat_prompt(self, turn: Turn) -> ChatPrompt:
+        """Check a conversation, render it and tokenize it. Raises `HandOver` if only stock can."""
+        template, card = self.chat_format.template, self.card
+        turn.read_messages()
+        settings = turn.request.settings(turn.toolset, card, self.switches)
+        check_settings(settings)
+        tools = callable_tools(settings, turn.toolset.functions)
+        has_all = tools is turn.toolset.functions
+        asked = Constraints(
+            tools,
+            settings.tool_choice,
+            settings.parallel_tool_calls,
+            settings.response_format,
+            turn.tag_memo if has_all else None,
+            guided_options(settings),
+            thinking_budget(settings) is not None,
+        )
+        arguments = template_arguments(settings.chat_template_args, card)
+        settings.chat_template_args = constrained_arguments(arguments, asked, card)
+        if settings.nvext and settings.nvext.token_data:
+            return ChatPrompt(settings, asked, self.given_prompt(settings.nvext.token_data))
+        only_tools: frozenset[str] | None = None
+        if settings.tool_choice == "none" and card.runtime["exclude_tools_when_tool_choice_none"]:
+            only_tools = frozenset()
+        elif not (
+            has_all or restricts_calls(asked, card)
+        ):  # otherwise the prompt stays the one that is cached
+            only_tools = frozenset(tool["function"]["name"] for tool in tools)
         options = RenderOptions(
             settings.chat_template_args or {},
-            not withheld,
+            only_tools,
             settings.add_generation_prompt is not False,
             settings.response_format,
             settings.tool_choice,
             bool(settings.continue_final_message),
         )
-        prompt = await turn.tokenize(self.template, self.tokenizer, options)
-        self.metrics.rendered(self.card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)
+        prompt = await turn.tokenize(template, self.tokenizer, options)
+        self.metrics.rendered(card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)
+        return ChatPrompt(settings, asked, self._counted(prompt))
+
+    async def text_prompt(self, body: bytes, text: Raw, add_special_tokens: bool) -> TokenizedPrompt:
+        """Tokenize a JSON string where it lies in the body."""
+        section = SectionWriter()
+        section.string(0, len(text) - 2)
+        try:
+            spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
+            ids, encoded, _ = await self.tokenizer.encode_spans_async(spans)
+        except InputError as error:
+            raise Refusal(400, str(error), param="prompt") from None
+        if add_special_tokens:
+            before, after = (array("I", each).tobytes() for each in self.tokenizer.model.special_ids)
+            ids = b"".join((before, ids, after))
+        return self._counted(TokenizedPrompt(ids, encoded=encoded))
+
+    def given_prompt(self, ids: list[int]) -> TokenizedPrompt:
+        """Take the ids that a client has made itself."""
+        self.check_ids(ids, "prompt")
+        tail = self.tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
+        return TokenizedPrompt(array("I", ids).tobytes(), tail)
+
+    def check_ids(self, ids: list[int], field: str) -> None:
+        if ids and max(ids) >= (size := max(self.card.vocabulary_size, self.tokenizer.vocab_size)):
+            raise invalid(field, f"has the token id {max(ids)}, and this model has only {size} tokens")
+
+    def _counted(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
+        assert prompt.encoded
         self.metrics.encoded(self.card.name, prompt.encoded)
+        if not prompt.ids:
+            raise Refusal(400, "The prompt is empty.")
         return prompt
-
-    def request_and_reader(
-        self, turn: Turn, settings: Settings, prompt: TokenizedPrompt, headers: CIMultiDictProxy[str]
-    ) -> tuple[dict[str, Any], ReplyReader]:
-        """Return the worker's request and its reply's reader. Raises `HandOver` if only stock can."""
-        # Stock routes by an image's content, but its parsers change the arguments of calls.
-        takes_images = (
-            turn.toolset.functions and not self.card.decodes_media and not self.template.is_piecewise
-        )
-        if turn.messages.has_media and not takes_images:
-            raise HandOver("media")
-        if self.switches.records_requests:
-            raise HandOver("request_trace")
-        if self.reply_format is None:
-            raise HandOver("parser")
-        if reason := turn.request.unserved() or unserved(settings, self.card):
-            raise HandOver(reason)
-        tools, hints = turn.toolset.functions, routing_hints(headers)
-        if self.switches.no_nvext:
-            hints = {name: value for name, value in hints.items() if name == "cache_salt"}
-        request = worker_request(
-            settings,
-            self.card,
-            hints,
-            has_tools=bool(tools),
-            keeps_special_tokens=self.reply_format.keeps_special_tokens,
-        )
-        asked = _constraints(turn, settings)
-        guided_json = add_guidance(request, asked, settings.chat_template_args, prompt.tail, self.card)
-        if session := sessions.agent_context(headers):
-            if self.switches.session_affinity:  # the router reads it from a context that Python cannot make
-                raise HandOver("session_affinity")
-            session["input_trigger"] = turn.request.input_trigger(turn.messages[-1])
-            request |= {"agent_context": session, "image_cache_scope": session["session_id"]}
-        if turn.messages.has_media:
-            request["multi_modal_data"], extra = turn.image_fields(prompt)
-            request["extra_args"] = extra | (request["extra_args"] or {})
-        request["token_ids"] = prompt.ids
-        given = request["stop_conditions"] | request["sampling_options"]
-        reader = self.reply_format.start(
-            tools=tools,
-            tool_choice=settings.tool_choice,
-            parallel_tool_calls=settings.parallel_tool_calls,
-            template_arguments=settings.chat_template_args,
-            prompt_tail=prompt.tail,
-            stops=StopConditions(*map(given.get, StopConditions._fields)),
-            skip_special_tokens=request["output_options"]["skip_special_tokens"],
-            guided_json=guided_json,
-        )
-        return request, reader
-
-
-def _constraints(turn: Turn, settings: Settings) -> Constraints:
-    choices = settings.tool_choice, settings.parallel_tool_calls, settings.response_format
-    return Constraints(turn.toolset.functions, *choices, turn.tag_memo)

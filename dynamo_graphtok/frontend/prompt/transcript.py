@@ -117,9 +117,9 @@ class Transcript(Sequence[Message]):
             self._parse(min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1]) + 1)
         return self._messages[index]
 
-    def elements_from(self, message: int) -> list[memoryview]:
-        """Return the JSON of the elements from the group that holds `message` to the last."""
-        return self._elements(message and self._group_of(message), len(self.outline.first_messages) - 1)
+    def elements(self) -> list[memoryview]:
+        """Return the JSON of all the list's elements."""
+        return self._elements(0, len(self.outline.first_messages) - 1)
 
     def _group_of(self, message: int) -> int:
         return bisect.bisect_right(self.outline.first_messages, message) - 1

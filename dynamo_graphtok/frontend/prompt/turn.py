@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import Body, ChatTemplate, Tools
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.spans import Section, Spans
 from dynamo_graphtok.tokenizer.stats import Encoded
+from dynamo_graphtok.tokenizer.text import ID_BYTES
 
-from ..apis.base import Api, ApiRequest, Toolset
-from ..apis.checks import check_tools
-from ..apis.images import image_fields
+from ..apis.base import UNREADABLE, Api, ApiRequest, Message, Toolset, unreadable
+from ..apis.checks import check_tools, invalid
+from ..apis.media import fill_media
 from ..compat.guidance import TagMemo
 from ..compat.switches import Switches
 from . import excerpt
 from .excerpt import Excerpt
 from .history import History, Match, SharedTools, StoredTurn
-from .transcript import NO_OUTLINE, Transcript
+from .transcript import NO_OUTLINE, Outline, Transcript
 
 _SALTS = re.compile(rb'"cache_salt"\s*:\s*"([^"\\]*)"').findall
 _SALT_SEARCH_BYTES = 2048
@@ -46,19 +47,28 @@ def _namespace(api: Api, tenants: Sequence[str], salts: Sequence[str | None]) ->
 
 class TokenizedPrompt(NamedTuple):
     ids: bytes  # little-endian uint32
-    tail: str  # the prompt's last characters
-    encoded: Encoded
-    render_seconds: float
-    spans: Spans
+    tail: str = ""  # the prompt's last characters
+    encoded: Encoded | None = None  # unless the client gave the ids
+    render_seconds: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) // ID_BYTES
 
 
 class RenderOptions(NamedTuple):
     arguments: dict[str, Any]  # for the template
-    offers_tools: bool = True
+    only_tools: frozenset[str] | None = None  # the names of those to offer, if not all
     add_generation_prompt: bool = True
     response_format: dict[str, Any] | None = None
     tool_choice: Any = None
     continue_final_message: bool = False
+
+    def offered(self, functions: list[dict[str, Any]], rendered: Tools | None = None) -> Any:
+        """Return the tools for the template. `rendered` stands for all of `functions`."""
+        if self.only_tools is None:
+            return (rendered or functions) if functions else None
+        return [tool for tool in functions if tool["function"]["name"] in self.only_tools] or None
 
 
 def plain_prompt(
@@ -73,10 +83,9 @@ def plain_prompt(
     groups = request.groups(elements, msgspec.json.Decoder(str).decode, tools, switches, opening=True)
     messages = [message for _, group in groups for message in group]
     functions = (request.add_tools(tools) if request.added_tools else tools).functions
-    offered = functions if options.offers_tools and functions else None
     return template.render(
         messages,
-        offered,
+        options.offered(functions),
         options.arguments,
         add_generation_prompt=options.add_generation_prompt,
         continue_final_message=options.continue_final_message,
@@ -92,8 +101,7 @@ class Turn:
         tenants: The values of the request's `x-tenant-id` headers.
 
     Raises:
-        HandOver: The adapter does not serve this body.
-        msgspec.MsgspecError, UnicodeError, RecursionError: It cannot read it.
+        Refusal, or one of `UNREADABLE`: The body is not valid.
     """
 
     _earlier: StoredTurn | None
@@ -111,11 +119,6 @@ class Turn:
     @property
     def request(self) -> ApiRequest:
         return self._excerpt.request
-
-    @property
-    def top_level(self) -> bytes:
-        """A body with all of the request's fields, but perhaps only the last elements of its list."""
-        return self._excerpt.decoded
 
     @property
     def elements_json(self) -> memoryview:
@@ -155,15 +158,22 @@ class Turn:
         """Parse and check the tools and the messages that are new. This sets `messages` and `toolset`."""
         try:
             self._read_messages()
-        except msgspec.DecodeError:
+        except UNREADABLE as error:
             if not self._excerpt.is_guess:
-                raise
+                raise unreadable(error, self._place()) from None
             self._may_guess = False
             self._read_top_level()
-            self._read_messages()
+            self.read_messages()
+
+    def _place(self) -> str:
+        """Name what was being read. An API that looks ahead may have been further on in its list."""
+        if self._outline is None:
+            return "tools"
+        return self._api.list_name + ("" if self._api.lookback else f"[{self._outline.first_elements[-1]}]")
 
     def _read_messages(self) -> None:
         history, request, origin = self._history, self.request, self._excerpt.origin
+        self._outline: Outline | None = None
         digest = history.digest(self._key, memoryview(request.raw_tools))
         tools = self._shared_tools(digest, request.read_tools)
         prelude = request.prelude(tools.toolset, self._switches)
@@ -175,10 +185,11 @@ class Turn:
         convert = functools.partial(
             request.groups, text=self._text.text, tools=tools.toolset, switches=self._switches
         )
-        outline = (self._earlier.outline if self._earlier else NO_OUTLINE).cut(self._known)
+        self._outline = outline = (self._earlier.outline if self._earlier else NO_OUTLINE).cut(self._known)
         self.messages = Transcript(self._excerpt, memoryview(self._body)[origin:], convert, outline)
         if not self.messages:
-            raise HandOver("body")
+            raise invalid(self._api.list_name, "holds no message for the model")
+        self._outline = None
         self._tools = [tools]
         if added := request.added_tools:
             digest = history.digest(self._key, b"\0".join([digest, *added]))
@@ -192,12 +203,12 @@ class Turn:
             tools = SharedTools(digest, toolset, Tools(toolset.functions), TagMemo())
         return tools
 
-    def image_fields(self, prompt: TokenizedPrompt) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return what `images.image_fields` does. This reads the whole conversation."""
+    def whole_messages(self) -> list[Message]:
+        """Return all messages with their texts and media. This reads the whole conversation."""
         messages = self._text.resolve(self.messages[:])
-        return image_fields(
-            self.messages.elements_from(0), messages, prompt.spans.text().decode(errors="ignore")
-        )
+        if self.messages.has_media:
+            fill_media(self.messages.elements(), messages)
+        return messages
 
     async def tokenize(
         self,
@@ -210,7 +221,7 @@ class Turn:
         start = time.perf_counter()
         rendering = template.render(
             messages,
-            tools[-1].rendered if options.offers_tools and self.toolset.functions else None,
+            options.offered(self.toolset.functions, tools[-1].rendered),
             options.arguments,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
@@ -235,4 +246,4 @@ class Turn:
         except InputError as error:
             raise Refusal(400, str(error)) from None
         self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
-        return TokenizedPrompt(ids, tail, encoded, seconds, spans)
+        return TokenizedPrompt(ids, tail, encoded, seconds)

@@ -113,6 +113,8 @@ class ChunkCoalescer:
     def _take_in(self, chunk: dict[str, Any]) -> Any:
         """Return the chunk's finish reason."""
         reply, ids = self._reply, chunk["token_ids"]
+        if reply.log:
+            reply.log.add(chunk)
         if ids:
             self._ids += ids
             self._record.received(len(ids))
@@ -150,4 +152,5 @@ class ChunkCoalescer:
         reader.finish(at_limit=finish_reason not in ("stop", "eos"))
         if reader.stop_reason is not None:
             reply.stop_reason = reader.stop_reason
+        reply.worker_finish_reason = finish_reason or "stop"
         reply.finish_reason = "stop" if reader.stopped or finish_reason == "eos" else finish_reason

@@ -1,7 +1,9 @@
-"""Answers a client from a worker's stream: as server-sent events, or whole."""
+"""Answers a client from the workers' streams: as server-sent events, or whole."""
 
+import asyncio
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
@@ -9,7 +11,7 @@ from aiohttp import web
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import Run
 
-from ..apis.base import Reply, ReplyWriter
+from ..apis.base import Reply
 from ..compat.failures import WorkerFailure, refusal_for
 from ..compat.overflow import ContextOverflow, check_budget
 from ..metrics.requests import RequestRecord
@@ -18,97 +20,133 @@ from ..server.drain import refused_at_drains_end
 from ..server.gate import Gate
 from ..stored.responses import Keep
 from .coalescer import ChunkCoalescer
-from .pacing import ChunkSize
+from .generations import Generation
+from .pacing import ChunkSize, Pace
+from .routes import ChoiceChunks, WorkerRoute, deal
 from .stream import EventStream
 
 
+@dataclass(slots=True)
 class Delivery:
-    """Sends a request to Dynamo's router and its reply to the client, keeping nothing of the prompt."""
+    """Sends requests to workers and their replies to the client, keeping nothing of the prompts."""
 
-    def __init__(
-        self,
-        model: Preprocessor,
-        routed: dict[str, Any],
-        context: Any,
-        reply: Reply,
-        writer: ReplyWriter,
-        record: RequestRecord,
-        headers: dict[str, str],
-        chunk_size: ChunkSize,
-        gate: Gate,
-        keep: Keep | None,
-    ) -> None:
-        self._router, self._pace, self._switches = model.router, model.pace, model.switches
-        self._card, self._routed, self._context = model.card, routed, context
-        self._chunk_size, self._gate, self._keep = chunk_size, gate, keep
-        self._reply, self._writer, self._record, self._headers = reply, writer, record, headers
+    model: Preprocessor
+    generations: list[Generation]
+    replies: list[Reply]  # those of all generations, by the number of their choice
+    max_tokens: int | None
+    writer: Any  # a ReplyWriter, which takes several choices if there are several
+    record: RequestRecord
+    headers: dict[str, str]
+    pace: Pace
+    chunk_size: ChunkSize
+    gate: Gate
+    keep: Keep | None
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         """Raises `Refusal` for a failure that comes before the response has begun."""
-        if self._record.streamed:
+        if self.record.streamed:
             return await self._stream(request)
         await self._generate(None)
-        body = self._writer.whole(self._last_runs())
-        self._record.succeeded(self._reply)
-        if self._keep:
-            await self._keep(self._writer)
-        return web.Response(body=body, content_type="application/json", headers=self._headers)
-
-    async def _generate(self, stream: EventStream | None) -> None:
-        """Route the request, and read its reply to the end. Raises `Refusal`."""
-        sizes = self._reply.prompt_tokens, self._routed["stop_conditions"]["max_tokens"]
-        check_budget(*sizes, self._card)
-        flush = functools.partial(self._flush, stream) if stream else None
-        coalescer = ChunkCoalescer(self._reply, self._record, self._pace, self._chunk_size, self._gate, flush)
-        try:
-            with refused_at_drains_end():
-                chunks = await self._route()
-                if stream:
-                    stream.begin_within(self._switches.error_peek_seconds)
-                await coalescer.read(chunks, self._switches.stream_timeout_seconds)
-        except WorkerFailure as failure:
-            raise refusal_for(failure.args[0], *sizes) from None
-        finally:
-            if not coalescer.ended:
-                self._context.stop_generating()
-
-    async def _route(self) -> AsyncIterator[Any]:
-        """With disaggregated workers, this returns only after the prefill."""
-        try:
-            routing = self._router.generate(self._routed, context=self._context)
-            self._routed.clear()
-            return await routing
-        except Exception as error:
-            raise WorkerFailure(error.with_traceback(None)) from None
-
-    async def _flush(self, stream: EventStream) -> None:
-        if runs := self._reply.reader.take():
-            await stream.write(runs)
-
-    def _last_runs(self) -> list[Run]:
-        reply, runs = self._reply, self._reply.reader.take()
-        if reply.finish_reason == "stop" and reply.reader.call_count and not reply.reader.cut_short:
-            reply.finish_reason = "tool_calls"
-        return runs
+        body = self.writer.whole(*map(_last_runs, self.replies))
+        self.record.succeeded(self.replies)
+        if self.keep:
+            await self.keep(self.writer)
+        return web.Response(body=body, content_type="application/json", headers=self.headers)
 
     async def _stream(self, request: web.BaseRequest) -> web.StreamResponse:
-        writer = self._writer
-        stream = EventStream(request, self._headers, writer, self._switches.keep_alive_seconds)
+        writer = self.writer
+        stream = EventStream(request, self.headers, writer, self.model.switches.keep_alive_seconds)
         try:
             await self._generate(stream)
         except Refusal as refusal:
-            self._reply.reader.finish(at_limit=True)
-            await self._flush(stream)
+            for choice, reply in enumerate(self.replies):
+                if reply.finish_reason is None:
+                    reply.reader.finish(at_limit=True)
+                await self._flush(stream, choice)
             if not (stream.has_begun or (writer.streams_overflow and isinstance(refusal, ContextOverflow))):
                 raise
             response, last = await stream.begin(), writer.fail(refusal)
-            self._record.failed(refusal.status)
+            self.record.failed(refusal.status)
         else:
-            response, last = await stream.begin(), writer.end(self._last_runs())
-            self._record.succeeded(self._reply)
+            response, last = await stream.begin(), writer.end(*map(_last_runs, self.replies))
+            self.record.succeeded(self.replies)
         finally:
             stream.close()
-        if self._keep:  # before the end, upon which the client may refer to it
-            await self._keep(writer)
+        if self.keep:  # before the end, upon which the client may refer to it
+            await self.keep(writer)
         await stream.end(last)
         return response
+
+    async def _generate(self, stream: EventStream | None) -> None:
+        """Route the requests, and read their replies to the end. Raises `Refusal`."""
+        for reply in self.replies:
+            check_budget(reply.prompt_tokens, self.max_tokens, self.model.card)
+        with refused_at_drains_end():
+            if len(self.generations) == 1:
+                return await self._read(0, stream)
+            await _all_or_none(self._read(index, stream) for index in range(len(self.generations)))
+
+    async def _read(self, index: int, stream: EventStream | None) -> None:
+        """Route one generation's request, and read all of its choices."""
+        (route, replies), switches = self.generations[index], self.model.switches
+        coalescers = [
+            ChunkCoalescer(
+                reply,
+                self.record,
+                self.pace,
+                self.chunk_size,
+                self.gate,
+                functools.partial(self._flush, stream, choice) if stream else None,
+            )
+            for choice, reply in enumerate(replies, index * len(replies))
+        ]
+        try:
+            chunks = await _opened(route)
+            if stream:
+                stream.begin_within(switches.error_peek_seconds)
+            if len(replies) == 1:
+                await coalescers[0].read(chunks, switches.stream_timeout_seconds)
+            else:
+                await _read_choices(chunks, coalescers, switches.stream_timeout_seconds)
+        except WorkerFailure as failure:
+            raise refusal_for(failure.args[0], replies[0].prompt_tokens, self.max_tokens) from None
+        finally:
+            if not any(coalescer.ended for coalescer in coalescers):
+                route.cancel()
+
+    async def _flush(self, stream: EventStream, choice: int) -> None:
+        if runs := self.replies[choice].reader.take():
+            await (stream.write(runs, choice) if choice else stream.write(runs))
+
+
+async def _opened(route: WorkerRoute) -> AsyncIterator[Any]:
+    try:
+        return await route.open()
+    except Exception as error:
+        raise WorkerFailure(error.with_traceback(None)) from None
+
+
+async def _read_choices(chunks: AsyncIterator[Any], coalescers: list[ChunkCoalescer], timeout: float) -> None:
+    choices = [ChoiceChunks() for _ in coalescers]
+    dealing = asyncio.create_task(deal(chunks, choices))
+    try:
+        await _all_or_none(each.read(own, timeout) for each, own in zip(coalescers, choices, strict=True))
+    finally:
+        dealing.cancel()
+
+
+async def _all_or_none(steps: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run them at once. The first that fails cancels the others, and its error is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for step in steps:
+                group.create_task(step)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def _last_runs(reply: Reply) -> list[Run]:
+    runs = reply.reader.take()
+    if reply.finish_reason == "stop" and reply.reader.call_count and not reply.reader.cut_short:
+        reply.finish_reason = "tool_calls"
+    return runs

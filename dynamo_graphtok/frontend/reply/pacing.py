@@ -31,6 +31,10 @@ class Pace:
     def is_known(self) -> bool:
         return self._mean < math.inf
 
+    def apart(self) -> "Pace":
+        """Return one for replies whose chunks say nothing about a worker's pace, such as interleaved ones."""
+        return Pace(self._merge_seconds)
+
     def chunk_size(self, queued_seconds: float = 0) -> ChunkSize:
         """Return the size for a new request. After a long wait it is larger, which shortens the queue."""
         seconds = min(max(self._merge_seconds, queued_seconds), _LONGEST_HOLD * self._merge_seconds)

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+from typing import Any
 
 from aiohttp import web
 
 from dynamo_graphtok.chat.replies import Run
 
-from ..apis.base import ReplyWriter
 from ..handover.relay import open_stream
 
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
@@ -24,7 +24,7 @@ class EventStream:
         self,
         request: web.BaseRequest,
         headers: dict[str, str],
-        writer: ReplyWriter,
+        writer: Any,  # a ReplyWriter
         keep_alive_seconds: float,
     ) -> None:
         self._request, self._headers, self._writer = request, headers, writer
@@ -53,11 +53,11 @@ class EventStream:
             self._unsent = self._writer.begin()
         return self._response
 
-    async def write(self, runs: list[Run]) -> None:
-        """Send the events for these runs, or a keep-alive if there is no run and one is due."""
+    async def write(self, runs: list[Run], *choice: int) -> None:
+        """Send the events for these runs of a choice, or a keep-alive if there is no run and one is due."""
         with contextlib.suppress(ConnectionError):  # the client has left, which cancels the handler
             response = await self.begin() if self._response is None else self._response
-            events = self._unsent + (self._writer.write(runs) if runs else b"")
+            events = self._unsent + (self._writer.write(runs, *choice) if runs else b"")
             now, self._unsent = self._loop.time(), b""
             if not events and 0 < self._keep_alive_seconds <= now - self._last_event:
                 events = self._writer.keep_alive()

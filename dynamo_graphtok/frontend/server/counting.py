@@ -1,21 +1,24 @@
-"""The routes that tokenize a request and generate nothing: exact token counts, and vLLM's `/tokenize`."""
+"""The routes that generate nothing: exact token counts, and vLLM's `/tokenize` and `/detokenize`."""
 
 import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
 import numpy as np
-import orjson
 from aiohttp import web
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer.text import join_ids
 
-from ..apis.base import UNREADABLE, Api
+from ..apis.base import UNREADABLE, Api, unreadable
 from ..apis.chat import CHAT, LenientChatRequest
+from ..apis.conversion import dumps
+from ..apis.settings import U32
+from ..prompt.preprocessor import Preprocessor
 from .admission import Place
-from .path import RequestPath, tokenized_headers
+from .path import RequestPath, Transfer, tokenized_headers
 
 
 class _TokenizeOptions(msgspec.Struct):
@@ -23,6 +26,11 @@ class _TokenizeOptions(msgspec.Struct):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+
+
+class _DetokenizeOptions(msgspec.Struct):
+    tokens: list[U32]
+    model: str | None = None
 
 
 class _TokenizeMessages(LenientChatRequest, kw_only=True):
@@ -33,8 +41,7 @@ TOKENIZE = CHAT._replace(name="tokenize", request_type=_TokenizeMessages)
 
 
 def _json(value: dict[str, Any], headers: dict[str, str] | None = None) -> web.Response:
-    body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    return web.Response(body=body, content_type="application/json", headers=headers)
+    return web.Response(body=dumps(value), content_type="application/json", headers=headers)
 
 
 async def count_tokens(
@@ -45,12 +52,13 @@ async def count_tokens(
     async def count(body: bytes) -> web.StreamResponse:
         await path.gate.enter()
         try:
-            turn = path.turn(api, body, request)
-            model, _ = await path.models.choose(turn.request.model, request.headers, endings)
-            prompt = await model.tokenize(turn, model.settings(turn))
-        except (HandOver, *UNREADABLE) as error:
-            return await path.hand_over(request, api, path.transfer(error, body), place)
-        return _json({**fields, "input_tokens": prompt.encoded.tokens}, tokenized_headers(turn, prompt))
+            turn, model, _ = await path.open(request, api, body, endings)
+            prompt = (await model.chat_prompt(turn)).prompt
+        except HandOver as error:
+            return await path.hand_over(request, Transfer(error.reason, body), place, api)
+        except UNREADABLE as error:
+            raise unreadable(error) from None
+        return _json({**fields, "input_tokens": prompt.tokens}, tokenized_headers([prompt], turn))
 
     async with contextlib.AsyncExitStack() as endings:
         place = endings.enter_context(Place(path.queue))
@@ -59,31 +67,46 @@ async def count_tokens(
 
 async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web.StreamResponse:
     """Answer with the ids of a `prompt`, or of `messages` as a chat completion would send them."""
-    async with contextlib.AsyncExitStack() as endings:
-        body = await endings.enter_context(Place(path.queue)).read(request)
-        await path.gate.enter()
-        try:
-            options = msgspec.json.decode(body, type=_TokenizeOptions)
-            model, _ = await path.models.choose(options.model or _only_model(path), request.headers, endings)
-            tokenizer = model.tokenizer
-            if options.prompt is not None:
-                ids = await tokenizer.encode_async(options.prompt, options.add_special_tokens is not False)
-            else:
-                turn = path.turn(api, body, request)
-                ids = np.frombuffer((await model.tokenize(turn, model.settings(turn))).ids, np.uint32)
-                if turn.messages.has_media:  # only the worker knows its tokens
-                    raise HandOver("media")
-                if options.add_special_tokens:
-                    ids = join_ids([ids], *tokenizer.model.special_ids)
-        except (InputError, *UNREADABLE) as error:
-            raise Refusal(400, f"The request cannot be read: {error}") from None
-        except HandOver as error:
-            status = 400 if error.reason == "body" else 501
-            raise Refusal(status, f"This request cannot be tokenized here ({error.reason}).") from None
+    async with _vllm_request(path, request, _TokenizeOptions) as (body, options, model):
+        tokenizer = model.tokenizer
+        if options.prompt is not None:
+            ids = await tokenizer.encode_async(options.prompt, options.add_special_tokens is not False)
+        else:
+            turn = path.turn(api, body, request)
+            ids = np.frombuffer((await model.chat_prompt(turn)).prompt.ids, np.uint32)
+            if turn.messages.has_media:  # only the worker knows its tokens
+                raise HandOver("media")
+            if options.add_special_tokens:
+                ids = join_ids([ids], *tokenizer.model.special_ids)
     names = [*map(tokenizer.id_to_token, ids.tolist())] if options.return_token_strs else None
     return _json(
         {"count": len(ids), "max_model_len": model.card.context_length, "tokens": ids, "token_strs": names}
     )
+
+
+async def detokenize(path: RequestPath, request: web.BaseRequest, _: Api) -> web.StreamResponse:
+    """Answer with the text of `tokens`, special ones included."""
+    async with _vllm_request(path, request, _DetokenizeOptions) as (_body, options, model):
+        model.check_ids(options.tokens, "tokens")
+        return _json({"prompt": model.tokenizer.decode(options.tokens, skip_special_tokens=False)})
+
+
+@contextlib.asynccontextmanager
+async def _vllm_request(
+    path: RequestPath, request: web.BaseRequest, kind: Any
+) -> AsyncIterator[tuple[bytes, Any, Preprocessor]]:
+    """Give the body, its fields as a `kind`, and its model. Stock lacks these routes, and gets none."""
+    async with contextlib.AsyncExitStack() as endings:
+        body = await endings.enter_context(Place(path.queue)).read(request)
+        await path.gate.enter()
+        try:
+            options = msgspec.json.decode(body, type=kind)
+            model, _ = await path.models.choose(options.model or _only_model(path), request.headers, endings)
+            yield body, options, model
+        except (InputError, *UNREADABLE) as error:
+            raise unreadable(error) from None
+        except HandOver as error:
+            raise Refusal(501, f"This request cannot be tokenized here ({error.reason}).") from None
 
 
 def _only_model(path: RequestPath) -> str:

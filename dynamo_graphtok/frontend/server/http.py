@@ -1,6 +1,6 @@
 """One replica's public HTTP server: its routes, its health, and its draining.
 
-The three APIs are served here. Dynamo's own server runs in this process, on loopback, for what only reads
+The four APIs are served here. Dynamo's own server runs in this process, on loopback, for what only reads
 its state, such as the list of models. All other work goes to the stock frontend.
 """
 
@@ -18,12 +18,13 @@ from dynamo_graphtok.chat.outcomes import Refusal
 
 from ..apis.base import Api
 from ..apis.chat import CHAT, LENIENT_CHAT
+from ..apis.completions import COMPLETIONS, LENIENT_COMPLETIONS
 from ..apis.messages import COUNT_TOKENS, MESSAGES
 from ..apis.responses import INPUT_TOKENS, RESPONSES
 from ..compat.failures import KINDS, OVERLOADED
 from ..compat.switches import Switches, route
 from ..handover.relay import LOOPBACK, Upstream, relay
-from ..handover.stock import StockFrontend, model_of
+from ..handover.stock import StockFrontend
 from ..metrics.replica import Metrics
 from ..models.peers import BUSY_THRESHOLD_PATH, Peers
 from ..models.registry import LoadTokenizer, ModelRegistry
@@ -36,7 +37,7 @@ from .connection import Connection, upgrade
 from .drain import SHUTTING_DOWN, Drain
 from .gate import Gate
 from .http2 import Http2Clients
-from .path import RequestPath
+from .path import RequestPath, Transfer
 
 STOCK_METRICS_PATH = "/metrics/stock"
 
@@ -45,13 +46,16 @@ Handler = Callable[[web.BaseRequest, Api], Awaitable[web.StreamResponse]]
 
 def _routes(path: RequestPath) -> dict[str, tuple[Api, Handler]]:
     responses, messages = route("RESPONSES", "/v1/responses"), route("ANTHROPIC", "/v1/messages")
-    chat = LENIENT_CHAT if path.switches.ignore_unknown_fields else CHAT
+    is_lenient = path.switches.ignore_unknown_fields
+    chat, completions = (LENIENT_CHAT, LENIENT_COMPLETIONS) if is_lenient else (CHAT, COMPLETIONS)
     count_input = functools.partial(counting.count_tokens, path, {"object": "response.input_tokens"})
     routes: dict[str, tuple[Api, Handler]] = {
         route("CHAT", "/v1/chat/completions"): (chat, path.generate),
+        route("CMP", "/v1/completions"): (completions, path.generate),
         responses: (RESPONSES, path.generate),
         f"{responses}/input_tokens": (INPUT_TOKENS, count_input),
         "/tokenize": (counting.TOKENIZE, functools.partial(counting.tokenize, path)),
+        "/detokenize": (counting.TOKENIZE, functools.partial(counting.detokenize, path)),
     }
     if path.switches.anthropic_api:
         routes[messages] = MESSAGES, path.generate
@@ -86,10 +90,10 @@ class Server:
         history = History(options.history_bytes or 0, options.cache_bytes or 0)
         self._metrics = Metrics(queue, history, switches.metrics_prefix)
         self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, load_tokenizer, on_fatal)
-        handovers = StockFrontend(peers.stock, self.models.listing)
-        stored, merge_seconds = StoredResponses(options, store), options.merge_ms / 1000
+        handovers = StockFrontend(peers.stock, self.models.listing, options.merge_ms / 1000)
+        stored = StoredResponses(options, store)
         self._path = RequestPath(
-            queue, Gate(), history, stored, self.models, handovers, self._metrics, switches, merge_seconds
+            queue, Gate(), history, stored, self.models, handovers, self._metrics, switches
         )
         self._routes = _routes(self._path)
         self._health_path, self._metrics_path = route("HEALTH", "/health"), route("METRICS", "/metrics")
@@ -164,17 +168,16 @@ class Server:
                 body=(await self._stock.get(self._metrics_path))[1], content_type="text/plain"
             )
         if request.method == "GET" and request.headers.get("upgrade", "").lower() == "websocket":
+            self._path.counted("route")
             return await upgrade(request, self._stock.port)
         with Place(self._path.queue) as place:
-            body = await place.read(request) if request.body_exists else b""
+            other = Transfer("route", await place.read(request) if request.body_exists else b"")
             if request.method == "POST" and request.path != BUSY_THRESHOLD_PATH:
-                upstream = await self._path.stock.send(request, body, model_of(body), place.leave)
-            else:
-                upstream = await self._dynamo.send(request, body)
-                if request.method == "POST" and upstream.ok:
-                    await asyncio.shield(self._peers.set_thresholds(body))
-        del body
-        return await relay(request, upstream, {}, self._path.merge_seconds)
+                return await self._path.hand_over(request, other, place)
+            upstream = await self._dynamo.send(request, other.body)
+            if request.method == "POST" and upstream.ok:
+                await asyncio.shield(self._peers.set_thresholds(other.body))
+        return await relay(request, upstream, {})
 
     async def _answer_peer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == self._health_path:

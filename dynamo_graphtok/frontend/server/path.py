@@ -1,4 +1,4 @@
-"""The path of a request on any of the three APIs: read, tokenize, route and answer, or else hand over."""
+"""The path of a request on any API: read, tokenize, route and answer, or else hand over."""
 
 import contextlib
 import functools
@@ -6,28 +6,32 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
 
 from dynamo_graphtok.chat.outcomes import HandOver
 
-from ..apis.base import UNREADABLE, Api, Reply
+from ..apis.base import UNREADABLE, Api, unreadable
+from ..apis.completions import COMPLETIONS
 from ..apis.responses import RESPONSES
 from ..apis.responses.items import RefersToStore
 from ..compat import headers as dynamo_headers
 from ..compat.switches import Switches
 from ..compat.worker_request import ask_for_interval
-from ..handover.for_stock import for_stock
+from ..handover import not_ours
 from ..handover.relay import relay
-from ..handover.stock import StockFrontend, model_of, with_ids, with_last_turn
+from ..handover.stock import StockFrontend, model_of
 from ..metrics.replica import Metrics
 from ..metrics.requests import RequestRecord
 from ..models.registry import ModelRegistry
 from ..prompt.history import History
+from ..prompt.orders import WorkOrder, chat_order, completion_order
+from ..prompt.preprocessor import Preprocessor
 from ..prompt.turn import TokenizedPrompt, Turn
 from ..reply.delivery import Delivery
-from ..stored.responses import StoredResponses
+from ..reply.generations import by_engine, by_stock
+from ..stored.responses import Keep, StoredResponses
 from .admission import Place, Queue
 from .gate import Gate
 
@@ -38,28 +42,31 @@ _LEFT_OUT_CHARACTERS = 512
 
 @dataclass(slots=True)
 class Transfer:
-    """A request for the stock frontend."""
+    """A request that stock is to answer by itself."""
 
     reason: str
     body: bytes
-    headers: dict[str, str]  # for the response
-    model: str | None = None
-    ids: bytes = b""  # the prompt's, if they were made here
 
 
-def tokenized_headers(turn: Turn, prompt: TokenizedPrompt) -> dict[str, str]:
-    """Return the response headers that tell a client how its prompt was made."""
-    encoded = prompt.encoded
-    headers = {
-        "x-graphtok-tokens": str(encoded.tokens),
-        "x-graphtok-engine": encoded.engine,
-        "x-graphtok-tokenize-ms": f"{encoded.seconds * 1000:.3f}",
-    }
-    return (
-        headers
-        | _left_out_header(turn.toolset.left_out)
-        | _left_out_header(turn.request.left_out_files, "files")
-    )
+class Opened(NamedTuple):
+    """A request whose top level has been read, and the model that is to serve it."""
+
+    content: Any  # a `Turn`, or the request of completions
+    model: Preprocessor
+    context: Any
+
+
+def tokenized_headers(prompts: Sequence[TokenizedPrompt], turn: Turn | None) -> dict[str, str]:
+    """Return the response headers that tell a client how its prompts were made."""
+    headers = {"x-graphtok-tokens": str(sum([prompt.tokens for prompt in prompts]))}
+    if records := [prompt.encoded for prompt in prompts if prompt.encoded]:
+        headers["x-graphtok-engine"] = records[0].engine
+        headers["x-graphtok-tokenize-ms"] = f"{sum([each.seconds for each in records]) * 1000:.3f}"
+    if turn:
+        headers |= _left_out_header(turn.toolset.left_out) | _left_out_header(
+            turn.request.left_out_files, "files"
+        )
+    return headers
 
 
 def _tenants(request: web.BaseRequest) -> Sequence[str]:
@@ -83,10 +90,25 @@ class RequestPath:
     stock: StockFrontend
     metrics: Metrics
     switches: Switches
-    merge_seconds: float
 
     def turn(self, api: Api, body: bytes, request: web.BaseRequest) -> Turn:
         return Turn(api, body, _tenants(request), self.history, self.switches)
+
+    async def open(
+        self, request: web.BaseRequest, api: Api, body: bytes, endings: contextlib.AsyncExitStack
+    ) -> Opened:
+        """Raises `Refusal`, or `HandOver` if stock serves the model, whose workers may take other fields."""
+        content: Any
+        try:
+            if api.name == COMPLETIONS.name:
+                name = (content := api.decode(body)).model
+            else:
+                name = (content := self.turn(api, body, request)).request.model
+        except UNREADABLE as error:
+            if (given := model_of(body)) is not None:
+                await self.models.choose(given, request.headers, endings)
+            raise unreadable(error) from None
+        return Opened(content, *await self.models.choose(name, request.headers, endings))
 
     async def with_body(
         self, request: web.BaseRequest, place: Place, use: Callable[[bytes], Awaitable[_Result]]
@@ -109,7 +131,7 @@ class RequestPath:
             prepare = functools.partial(self._prepare, request, api, record=record, endings=endings)
             outcome = await self.with_body(request, place, prepare)
             if isinstance(outcome, Transfer):
-                return await self.hand_over(request, api, outcome, place)
+                return await self.hand_over(request, outcome, place, api)
             place.leave()
             return await outcome.answer(request)
 
@@ -121,60 +143,83 @@ class RequestPath:
         record: RequestRecord,
         endings: contextlib.AsyncExitStack,
     ) -> Delivery | Transfer:
-        """Make the worker's request. The body is let go on return, unless stock needs it."""
+        """Make the workers' requests. The body is let go on return, unless stock needs it."""
         record.start = time.perf_counter()
         await self.gate.enter()
         queued_seconds = time.perf_counter() - record.start
         try:
-            turn = self.turn(api, body, request)
-            model, context = await self.models.choose(turn.request.model, request.headers, endings)
-            record.model = model.card.name
-            settings = model.settings(turn)
-            record.streamed = bool(settings.stream)
-            prompt = await model.tokenize(turn, settings)
-        except (HandOver, *UNREADABLE) as error:
-            return self.transfer(error, body)
-        headers = tokenized_headers(turn, prompt)
+            content, model, context = await self.open(request, api, body, endings)
+            record.model, turn = model.card.name, content if isinstance(content, Turn) else None
+            record.streamed = bool((turn.request if turn else content).stream)
+            if turn:
+                order = await chat_order(model, turn, request.headers)
+            else:
+                order = await completion_order(model, content, body, request.headers)
+        except HandOver as error:
+            return Transfer(error.reason, body)
+        except UNREADABLE as error:
+            raise unreadable(error) from None
+        headers = tokenized_headers(order.prompts, turn)
         if (echoed := request.headers.get("x-request-id")) and echoed.isascii():
             headers["x-request-id"] = echoed
-        try:
-            routed, reader = model.request_and_reader(turn, settings, prompt, request.headers)
-            if metadata := dynamo_headers.metadata(request.headers, self.switches.metadata_prefix):
-                context.metadata = metadata
-        except HandOver as error:
-            if self.switches.no_nvext:  # stock would ignore the ids
-                return self.transfer(error, body)
-            whole = turn.messages.has_media or self.switches.records_requests  # stock needs every message
-            shortened = with_last_turn(turn.top_level, api.list_name, turn.messages, whole=whole)
-            return Transfer(error.reason, shortened, headers, settings.model, prompt.ids)
-        tokens = prompt.encoded.tokens
-        record.begin(tokens)
-        chunk_size = model.pace.chunk_size(queued_seconds)
-        if (interval := chunk_size.tokens or 1) > 1:
-            ask_for_interval(routed, interval)
-        reply = Reply(context.id(), tokens, reader)
-        keep = await self.stored.begin(turn, _tenants(request))
-        writer = turn.request.writer(settings, turn.toolset, reply, self.switches)
-        return Delivery(model, routed, context, reply, writer, record, headers, chunk_size, self.gate, keep)
+        if metadata := dynamo_headers.metadata(request.headers, self.switches.metadata_prefix):
+            context.metadata = metadata
+        keep = await self.stored.begin(turn, _tenants(request)) if turn else None
+        return await self._delivery(
+            request, Opened(None, model, context), order, record, headers, queued_seconds, keep
+        )
 
-    def transfer(self, error: Exception, body: bytes) -> Transfer:
-        """Prepare to hand over a request whose prompt was not made here."""
-        reason = error.reason if isinstance(error, HandOver) else "body"
-        is_never_listed = reason == "no_template"
-        return Transfer(reason, body, {}, None if is_never_listed else model_of(body))
+    async def _delivery(
+        self,
+        request: web.BaseRequest,
+        opened: Opened,
+        order: WorkOrder,
+        record: RequestRecord,
+        headers: dict[str, str],
+        queued_seconds: float,
+        keep: Keep | None,
+    ) -> Delivery:
+        _, model, context = opened
+        chunk_size = model.pace.chunk_size(queued_seconds)
+        if order.through_stock:
+            await self.stock.wait_for(order.settings.model)
+            pin = await self.models.pin(model, order.request, order.prompts[0].ids)
+            generations = by_stock(model, order, context, self.stock, request.headers, pin)
+            headers |= self.counted(order.through_stock.reason)
+            record.leave_to_stock()
+        else:
+            if (interval := chunk_size.tokens or 1) > 1:
+                ask_for_interval(order.request, interval)
+            generations = by_engine(model, order, context)
+        record.begin(order.prompts[0].tokens)
+        replies = [reply for each in generations for reply in each.replies]
+        pace = model.pace.apart() if order.through_stock or len(replies) > 1 else model.pace
+        limit, writer = order.request["stop_conditions"]["max_tokens"], order.start_writer(replies)
+        return Delivery(
+            model, generations, replies, limit, writer, record, headers, pace, chunk_size, self.gate, keep
+        )
+
+    def counted(self, reason: str) -> dict[str, str]:
+        """Count a request that involves stock, and return the header that tells its client why."""
+        self.metrics.handovers.labels(reason).inc()
+        return {"x-graphtok-handover": reason}
 
     async def hand_over(
-        self, request: web.BaseRequest, api: Api, transfer: Transfer, place: Place
+        self, request: web.BaseRequest, transfer: Transfer, place: Place, api: Api | None = None
     ) -> web.StreamResponse:
-        self.metrics.handovers.labels(transfer.reason).inc()
-        if api.name == RESPONSES.name:  # stock would drop a reference
-            transfer.body = (
-                await self.stored.expand(transfer.body, _tenants(request), place.grow) or transfer.body
-            )
-        transfer.body, left_out = for_stock(api, transfer.body)
-        if transfer.ids:
-            transfer.body = with_ids(transfer.body, transfer.ids)
-        upstream = await self.stock.send(request, transfer.body, transfer.model, place.leave)
-        transfer.body = transfer.ids = b""
-        headers = transfer.headers | _left_out_header(left_out) | {"x-graphtok-handover": transfer.reason}
-        return await relay(request, upstream, headers, self.merge_seconds)
+        """Have stock answer. `api` is None on the routes that are not served here."""
+        headers = self.counted(transfer.reason)
+        if api and api.name == RESPONSES.name:  # stock would drop a reference
+            expanded = await self.stored.expand(transfer.body, _tenants(request), place.grow)
+            transfer.body = expanded or transfer.body
+            del expanded
+        upstream, left_out = await not_ours.pass_on(
+            self.stock,
+            request,
+            transfer.body,
+            place.leave,
+            no_nvext=self.switches.no_nvext,
+            takes_salt=bool(api),
+        )
+        transfer.body = b""
+        return await relay(request, upstream, headers | _left_out_header(left_out), self.stock.merge_seconds)

@@ -113,10 +113,7 @@ def test_forced_calls_and_structured_output(pair, model, path, bodies):
         pair.same({**BASE[path], **body, "model": model}, path)
 
 
-def test_allowed_tools_go_to_stock_and_a_stored_conversation_is_refused(pair):
-    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "stat"}]}
-    body = {**BASE[RESPONSES], "tools": [function(), function("stat")], "tool_choice": choice}
-    pair.same(body, RESPONSES, handover="tool_choice")
+def test_a_stored_conversation_is_refused(pair):
     answer = ask(pair.ours, RESPONSES, {**BASE[RESPONSES], "conversation": "conv_1"})
     assert answer.status == 400 and "stores no conversations" in answer.text
 

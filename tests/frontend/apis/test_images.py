@@ -84,7 +84,7 @@ def request(path, elements, **fields):
 def test_the_worker_gets_every_image_in_every_later_turn(pair, path):
     elements = [ASK, ANSWER, *TURNS[path], ANSWER, ASK, ANSWER, ASK]
     for count in range(3, len(elements) + 1):
-        pair.same(request(path, elements[:count]), path)
+        pair.same(request(path, elements[:count]), path, handover="media")
         assert pair.worker.requests()[0]["multi_modal_data"]["image_url"]
 
 
@@ -111,7 +111,7 @@ def test_custom_tools_work_beside_an_image(pair):
         ({**image_url(url("AA")), "uuid": "u"}, {}, "media"),
         ({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}, {}, "media"),
         (text("a"), {"mm_processor_kwargs": {"max_pixels": 9}}, "media"),
-        (text("a"), {"logit_bias": {"1": 1}}, "other_field"),
+        (image_url(url("AA") + "\n"), {}, "media"),
     ],
 )
 def test_stock_gets_the_whole_conversation_for_anything_else(pair, other, fields, reason):

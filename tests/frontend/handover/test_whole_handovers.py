@@ -70,7 +70,7 @@ def test_media_is_remembered_in_later_turns_and_forgotten_with_its_own(pair, mod
 
 
 def test_stock_makes_the_prompt_where_it_writes_its_own_image_markers(pair):
-    answer = pair.same(request("phi3", CHAT, WITH_MEDIA[CHAT]), handover="media")
+    answer = pair.same(request("phi3", CHAT, WITH_MEDIA[CHAT]), handover="template")
     assert "x-graphtok-tokens" not in answer.headers
 
 

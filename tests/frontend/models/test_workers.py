@@ -15,7 +15,7 @@ import pytest
 from dynamo_graphtok.local import Cluster, Model, Script
 from tests.chat.rendering.cases import ASK, says
 from tests.support.families import expected, folder
-from tests.support.pair import CHAT, QUIET, ask, begin, metric
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask, begin, metric
 
 MODEL = Model("m", folder("smollm2"))
 TRACE = "0123456789abcdef0123456789abcdef"
@@ -154,9 +154,7 @@ def test_a_model_goes_with_its_last_worker_and_leaves_no_memory_behind(rig):
         worker = rig.cluster.scripted_worker(model)
         rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted")).status == 200, 200)
         worker.process.stop()
-        rig.cluster.wait_until(
-            lambda: ask(rig.port, CHAT, chat("restarted", logprobs=True)).status == 404, 30
-        )
+        rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted", **BY_STOCK)).status == 404, 30)
         rig.cluster.wait_until(lambda: not metric(rig.port, "graphtok_engine", model="restarted"))
         time.sleep(1)  # the tokenizer is freed a moment later
         memory.append(process.memory_info().rss >> 20)

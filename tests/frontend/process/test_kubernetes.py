@@ -10,7 +10,7 @@ from dynamo_graphtok.local import Cluster, Model, Script, free_ports
 from tests.chat.rendering.cases import says
 from tests.support.families import folder
 from tests.support.kubernetes import RECORDS, ApiServer
-from tests.support.pair import CHAT, QUIET, begin, metric
+from tests.support.pair import BY_STOCK, CHAT, QUIET, begin, metric
 
 BUSY = {"model": "m", "messages": [says("user", "busy " * 5000)], "stream": True}
 
@@ -44,7 +44,7 @@ def test_a_pods_processes_share_its_record_and_see_each_others_load(mode, replic
                 return any(load() > 50 for _ in range(20))
 
         cluster.wait_until(lambda: is_seen(frontend.ports[-1], {}))
-        cluster.wait_until(lambda: is_seen(frontend.ports[0], {"logprobs": True}))  # a hand-over
+        cluster.wait_until(lambda: is_seen(frontend.ports[0], BY_STOCK))  # a hand-over
 
         before = publishers()
         children = psutil.Process(frontend.process.pid).children()

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dynamo_graphtok.local import Cluster, Model, Script
 from tests.chat.rendering.cases import ASK
 from tests.support.families import folder
-from tests.support.pair import CHAT, QUIET, ask, begin, metric
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask, begin, metric
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 SLOW = 7  # the seed of a reply that takes its time
@@ -97,7 +97,7 @@ def test_metrics_count_every_replica_and_each_hand_over_once(rig):
     names = ("dynamo_frontend_requests_total", "graphtok_requests_total", "graphtok_handovers_total")
     before = [metric(rig.port, name) for name in names]
     with connected(rig, 4) as connections:
-        assert statuses(connections, CHAT, chat()) == statuses(connections, CHAT, chat(n=2)) == {200}
+        assert statuses(connections, CHAT, chat()) == statuses(connections, CHAT, chat(**BY_STOCK)) == {200}
     rig.until(
         lambda: [metric(rig.port, name) - old for name, old in zip(names, before, strict=True)] == [8, 8, 4]
     )

@@ -13,7 +13,7 @@ from dynamo_graphtok.frontend.options import FrontendOptions, split_arguments
 from dynamo_graphtok.local import Cluster, Model, free_ports
 from tests.chat.rendering.cases import ASK
 from tests.support.families import folder
-from tests.support.pair import CHAT, QUIET, ask
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask
 
 
 def run(*arguments, **keywords):
@@ -95,15 +95,15 @@ def test_a_gpu_that_was_demanded_and_is_missing_ends_the_frontend():
         assert "Cannot use --graphtok-device cuda:99" in process.log()
 
 
-def test_a_model_without_a_template_gets_stocks_answer():
+def test_a_model_without_a_template_serves_only_completions():
     with Cluster(QUIET) as cluster:
         cluster.scripted_worker(Model("m", folder("gpt2")))
         (port,) = cluster.frontend().ports
         cluster.wait_ready()
-        cluster.wait_until(
-            lambda: ask(port, CHAT, {"model": "m", "messages": [ASK]}).handover == "no_template"
-        )
-        assert ask(port, CHAT, {"model": "m", "messages": [ASK]}).status == 404
+        refused = ask(port, CHAT, {"model": "m", "messages": [ASK]})
+        assert (refused.status, refused.handover) == (404, None) and "no chat template" in refused.text
+        served = ask(port, "/v1/completions", {"model": "m", "prompt": "a"})
+        assert (served.status, served.handover) == (200, None)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
@@ -140,5 +140,5 @@ def test_mutual_tls(tmp_path):
         ]
         cluster.start("frontend", ["-m", "dynamo_graphtok.frontend", *flags], env={"DYN_TLS_KEY_PATH": key})
         cluster.wait_until(lambda: status(known) == 200, 300)
-        assert status(known, logprobs=True) == 200
+        assert status(known, **BY_STOCK) == 200
         assert status(anonymous) is None

@@ -17,7 +17,7 @@ from dynamo_graphtok.local import Cluster, Frontend, Model, Script, free_ports
 from tests.chat.rendering.cases import says
 from tests.support.families import expected, folder
 from tests.support.http2 import Http2Client
-from tests.support.pair import ANTHROPIC, CHAT, ask, begin, metric
+from tests.support.pair import ANTHROPIC, BY_STOCK, CHAT, ask, begin, metric
 from tests.support.raw import HTTP2_OPENING, WEBSOCKET_OPENING, post_head
 
 TEMPLATE = (
@@ -165,11 +165,11 @@ def test_other_ways_to_speak_http(rig):
 def test_http2_streams_take_the_same_routes(rig):
     rig.worker.play(Script(range(1000, 41_000)), seed=2)  # a reply that is larger than the client's window
     with Http2Client(rig.port) as client:
-        bodies = [chat("word " * 300_000), chat("a", stream=True, seed=2), chat("a", logprobs=True)]
+        bodies = [chat("word " * 300_000), chat("a", stream=True, seed=2), chat("a", **BY_STOCK)]
         long, streamed, handed_over = map(client.answer, [client.send(CHAT, body) for body in bodies])
         assert (long.status, long.headers["x-graphtok-engine"]) == (200, "gpu")
         assert (len(streamed.body) > 1 << 16, streamed.body.endswith(b"data: [DONE]\n\n")) == (True, True)
-        assert (handed_over.status, handed_over.headers["x-graphtok-handover"]) == (200, "logprobs")
+        assert (handed_over.status, handed_over.headers["x-graphtok-handover"]) == (200, "nvext_extra_fields")
         assert client.answer(client.send(CHAT, chat("x" * (3 << 20)))).status == 413
         assert b"smollm2" in client.answer(client.send("/v1/models?any=query")).body
 
@@ -184,7 +184,7 @@ def test_an_http2_client_that_leaves_stops_the_worker(rig, leaves):
         rig.until(rig.worker.cancellations)
 
 
-@pytest.mark.parametrize("fields", [{}, {"logprobs": True}])
+@pytest.mark.parametrize("fields", [{}, BY_STOCK])
 def test_a_stream_over_http_1_0_ends_even_with_keep_alive(rig, fields):
     body = json.dumps(chat("a", stream=True, **fields)).encode()
     head = post_head(CHAT, "connection: keep-alive", f"content-length: {len(body)}").replace(b"/1.1", b"/1.0")
@@ -193,7 +193,7 @@ def test_a_stream_over_http_1_0_ends_even_with_keep_alive(rig, fields):
         assert connection.makefile("rb").read().endswith(b"data: [DONE]\n\n")
 
 
-@pytest.mark.parametrize("fields", [{}, {"logprobs": True}])
+@pytest.mark.parametrize("fields", [{}, BY_STOCK])
 @pytest.mark.parametrize(
     "headers",
     [
@@ -220,12 +220,12 @@ def test_two_lengths_for_one_body_are_refused(rig):
 def test_a_handed_over_request_is_sent_once(rig, status):
     rig.worker.play(Script([], error="no", error_status=status), seed=status)
     rig.worker.forget()
-    body = chat("a", seed=status, logprobs=True)
+    body = chat("a", seed=status, **BY_STOCK)
     assert ask(rig.port, CHAT, body).status == status
     assert len(rig.worker.requests()) == 1
 
 
-@pytest.mark.parametrize("fields", [{"stream": True}, {}, {"stream": True, "logprobs": True}])
+@pytest.mark.parametrize("fields", [{"stream": True}, {}, {"stream": True, **BY_STOCK}])
 def test_a_client_that_leaves_stops_the_worker(rig, fields):
     rig.worker.forget()
     with contextlib.closing(begin(rig.port, CHAT, chat("a", seed=SLOW, **fields))):
@@ -267,7 +267,7 @@ def test_clients_that_leave_at_any_moment_leave_nothing_behind(rig):
         post(CHAT, chat("a")),
         post(CHAT, chat("a", stream=True)),
         post(CHAT, chat("a", stream=True), "expect: 100-continue"),
-        post(CHAT, chat("a", stream=True, logprobs=True)),
+        post(CHAT, chat("a", stream=True, **BY_STOCK)),
         post(CHAT, chat("a", "no-such-model")),
         post(ANTHROPIC, chat("a", stream=True, max_tokens=50)),
     ]

@@ -88,7 +88,7 @@ class MessageNormalizer:
             return content_parts(content) if self._habits.text_parts else content
         if others := [part for part in content if part["type"] != "text"]:
             if not (self._habits.takes_media and _MEDIA_IDS.issuperset(map(id, others))):
-                raise HandOver("media")
+                raise HandOver("template", "the chat template writes no marker for media")
             return content
         if not content:
             return "" if role in self._habits.needs_text else content

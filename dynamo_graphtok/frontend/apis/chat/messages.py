@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Raw, Struct
 from msgspec.json import Decoder, Encoder
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import AUDIO, IMAGE, VIDEO
 
 from ..base import Message, ReadText
@@ -14,7 +14,7 @@ from ..documents import InputFile, file_text
 from ..raw_json import NULL, QUOTE, spaced_json
 
 _SHORT_MESSAGE = 512  # in bytes. Its strings are cheaper to decode at once and keep than to refer to.
-_MEDIA = {"image_url": IMAGE, "video_url": VIDEO, "audio_url": AUDIO}
+_MEDIA = {"image_url": IMAGE, "video_url": VIDEO, "audio_url": AUDIO, "input_audio": AUDIO}
 
 # The types of the fields that may be long: their values in a short message, and `Raw` in a long one.
 _Content = TypeVar("_Content")
@@ -120,8 +120,6 @@ def _part(part: _Part, role: str, text: ReadText, files: list[str]) -> dict[str,
     if role in ("user", "tool"):
         if part.type in _MEDIA:
             return _MEDIA[part.type]
-        if part.type == "input_audio":
-            raise HandOver("media")
         if part.type == "file":
             if part.file is None:
                 raise missing("file", "a 'file' part")

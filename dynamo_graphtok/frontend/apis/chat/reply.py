@@ -1,24 +1,16 @@
 """Chat completions as the client gets them: a stream of chunks, or one whole reply."""
 
-import time
 import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
-from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
 
 from ...compat.switches import Switches
 from ..base import Reply
-from ..openai_errors import error_object
+from ..choices import ChoicesWriter, data_event
 from ..settings import Settings
-
-_DONE = b"data: [DONE]\n\n"
-
-
-def _event(data: dict[str, Any], name: bytes = b"") -> bytes:
-    return b"%bdata: %b\n\n" % (name and b"event: %b\n" % name, orjson.dumps(data))
 
 
 def _call(call: Call) -> dict[str, Any]:
@@ -26,48 +18,37 @@ def _call(call: Call) -> dict[str, Any]:
     return {"id": call.id or f"call-{uuid.uuid4()}", "type": "function", "function": function}
 
 
-class ChatWriter:
+@dataclass(slots=True)
+class _ChatProgress:
+    """How far one choice has been streamed."""
+
+    has_begun: bool = False
+    call_count: int = 0
+    undispatched_reasoning: list[str] = field(default_factory=list)
+
+
+class ChatWriter(ChoicesWriter):
     """The `ReplyWriter` of chat completions. Reasoning, text and calls never share a chunk."""
 
-    streams_overflow = False
+    id_prefix, chunk_object, whole_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
 
-    def __init__(self, settings: Settings, reply: Reply, switches: Switches) -> None:
-        self._reply, self._switches = reply, switches
-        self._header = {
-            "id": f"chatcmpl-{reply.id}",
-            "created": int(time.time()),
-            "model": settings.model,
-            "object": "chat.completion.chunk",
-        }
-        options = settings.stream_options
-        self._ends_with_usage = switches.always_usage or bool(options and options.include_usage)
-        self._always_has_usage = self._ends_with_usage and bool(options and options.continuous_usage_stats)
-        self._names_stop = bool(settings.nvext and "stop_reason" in (settings.nvext.extra_fields or ()))
-        self._has_begun = False
-        self._call_count = 0
-        self._undispatched_reasoning: list[str] = []
+    def __init__(self, settings: Settings, replies: Sequence[Reply], switches: Switches) -> None:
+        super().__init__(settings, replies, switches)
+        self._progress = [_ChatProgress() for _ in replies]
+        self._owes_prompt_ids = settings.return_token_ids
 
-    def begin(self) -> bytes:
-        return b""
-
-    def write(self, runs: list[Run]) -> bytes:
-        return b"".join([self._events(kind, value) for kind, value in runs])
+    def write(self, runs: list[Run], choice: int = 0) -> bytes:
+        return b"".join([self._events(choice, kind, value) for kind, value in runs])
 
     def keep_alive(self) -> bytes:
-        return _event(self._chunk({}, None))
+        return self._events(0, None, None)
 
-    def end(self, runs: list[Run]) -> bytes:
+    def _last_events(self, runs: list[Run], choice: int) -> bytes:
         kind, value = runs[-1] if runs else (None, None)
-        events = self.write(runs[:-1]) + self._events(kind, value, self._reply.finish_reason)
-        if self._ends_with_usage:
-            events += _event({**self._header, "choices": [], "usage": self._reply.usage()})
-        return events + _DONE
+        finish_reason = self._replies[choice].finish_reason
+        return self.write(runs[:-1], choice) + self._events(choice, kind, value, finish_reason)
 
-    def fail(self, refusal: Refusal) -> bytes:
-        """The response's own status is 200 by now, so `code` holds the failure's, as on Dynamo."""
-        return _event({"error": error_object(refusal) | {"code": refusal.code or refusal.status}}) + _DONE
-
-    def whole(self, runs: list[Run]) -> bytes:
+    def _whole_choice(self, runs: list[Run], choice: int) -> dict[str, Any]:
         def joined(wanted: str) -> str:
             return "".join([value for kind, value in runs if kind == wanted])
 
@@ -76,47 +57,56 @@ class ChatWriter:
             message["tool_calls"] = calls
         if reasoning := joined(REASONING):
             message[self._switches.reasoning_field] = reasoning
-        choice = {
-            "index": 0,
-            "message": message,
-            "finish_reason": self._reply.finish_reason,
+        return self._choice(choice, "message", message, self._replies[choice].finish_reason)
+
+    def _choice(
+        self, index: int, key: str, value: dict[str, Any], finish_reason: str | None
+    ) -> dict[str, Any]:
+        """The logprobs and the ids are those of all tokens so far, reasoning and markup included."""
+        choice: dict[str, Any] = {
+            "index": index,
+            key: value,
+            "finish_reason": finish_reason,
             "logprobs": None,
         }
-        whole = {**self._header, "object": "chat.completion", "choices": [choice]}
-        return orjson.dumps(whole | {"usage": self._reply.usage()} | self._extensions())
+        if log := (reply := self._replies[index]).log:
+            count = reply.reader.token_count
+            if scored := log.take_scored(count):
+                entries = [log.entry(each) | {"token_id": each.token} for each in scored]
+                choice["logprobs"] = {"content": entries, "refusal": None}
+            if self._returns_ids:
+                choice["token_ids"] = log.take_ids(count, "token_ids")
+        return choice
 
-    def _extensions(self) -> dict[str, Any]:
-        if self._names_stop and self._reply.stop_reason is not None:
-            return {"nvext": {"stop_reason": self._reply.stop_reason}}
-        return {}
+    def _top_level(self, index: int, *, is_last: bool) -> dict[str, Any]:
+        fields = super()._top_level(index, is_last=is_last)
+        if log := self._replies[index].log:
+            if self._owes_prompt_ids:
+                self._owes_prompt_ids, fields["prompt_token_ids"] = False, log.prompt
+            if is_last and not index and "prompt_logprobs" in log.engine_data:
+                fields["prompt_logprobs"] = log.engine_data["prompt_logprobs"]
+        return fields
 
-    def _events(self, kind: str | None, value: Any, finish_reason: str | None = None) -> bytes:
+    def _events(self, index: int, kind: str | None, value: Any, finish_reason: str | None = None) -> bytes:
         """Return the chunk for one run of output or none, after any dispatch events."""
+        progress, events = self._progress[index], b""
         delta: dict[str, Any] = {}
         if kind == CALLS:
             delta["tool_calls"] = [
-                {"index": n, **_call(call)} for n, call in enumerate(value, self._call_count)
+                {"index": n, **_call(call)} for n, call in enumerate(value, progress.call_count)
             ]
-            self._call_count += len(value)
+            progress.call_count += len(value)
         elif kind is not None:
             delta[self._switches.reasoning_field if kind == REASONING else "content"] = value
-        events = b""
         if self._switches.tool_dispatch:
             for call in delta.get("tool_calls", ()):
-                events += _event({"choice_index": 0, "tool_call": call}, b"tool_call_dispatch")
+                events += data_event({"choice_index": index, "tool_call": call}, b"tool_call_dispatch")
         if self._switches.reasoning_dispatch:
             if kind == REASONING:
-                self._undispatched_reasoning.append(value)
-            if self._undispatched_reasoning and (kind != REASONING or finish_reason):
-                reasoning, self._undispatched_reasoning = "".join(self._undispatched_reasoning), []
-                events += _event({"index": 0, "reasoning_content": reasoning}, b"reasoning_dispatch")
-        return events + _event(self._chunk(delta, finish_reason))
-
-    def _chunk(self, delta: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        if not self._has_begun:
-            self._has_begun, delta["role"] = True, "assistant"
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
-        chunk = {**self._header, "choices": [choice]}
-        if self._always_has_usage:
-            chunk["usage"] = self._reply.usage()
-        return chunk | self._extensions() if finish_reason else chunk
+                progress.undispatched_reasoning.append(value)
+            if progress.undispatched_reasoning and (kind not in (REASONING, None) or finish_reason):
+                reasoning, progress.undispatched_reasoning = "".join(progress.undispatched_reasoning), []
+                events += data_event({"index": index, "reasoning_content": reasoning}, b"reasoning_dispatch")
+        if not progress.has_begun:
+            progress.has_begun, delta["role"] = True, "assistant"
+        return events + self._chunk(index, self._choice(index, "delta", delta, finish_reason))

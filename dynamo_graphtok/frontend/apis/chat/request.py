@@ -32,13 +32,6 @@ class _Tool(Struct):
 
 
 _tools = msgspec.json.Decoder(Annotated[list[_Tool], Meta(min_length=1)] | None).decode
-# Fields that leave the prompt alone but that only stock Dynamo obeys, by the reason for their hand-over.
-_UNSERVED = {
-    "logprobs": ("top_logprobs", "prompt_logprobs", "logprob_token_ids"),
-    "guided_decoding": ("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    "other_field": ("allowed_token_ids", "bad_words_token_ids", "detokenize", "thinking_token_budget"),
-    "media": ("mm_processor_kwargs", "media_io_kwargs"),
-}
 
 
 class LenientChatRequest(Settings, kw_only=True, dict=True):
@@ -49,27 +42,19 @@ class LenientChatRequest(Settings, kw_only=True, dict=True):
     chat_template_kwargs: dict[str, Any] | None = None
     modalities: list[Literal["text"]] | None = None
 
-    # These change nothing on stock Dynamo either.
-    user: Annotated[str, Meta(pattern=r"\S")] | None = None
+    # These are hints, which change nothing.
+    user: str | None = None
     store: bool | None = None
     metadata: Any = None
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] | None = None
     prompt_cache_key: str | None = None
-
-    logprobs: bool | None = None
-    logit_bias: dict[str, Any] | None = None
-    top_logprobs: Any = None
-    prompt_logprobs: Any = None
-    logprob_token_ids: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
-    allowed_token_ids: Any = None
-    bad_words_token_ids: Any = None
-    detokenize: Any = None
-    mm_processor_kwargs: Any = None
-    media_io_kwargs: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    prediction: Any = None
+    web_search_options: Any = None
+    audio: Any = None
 
     @property
     def added_tools(self) -> list[bytes]:
@@ -101,8 +86,6 @@ class LenientChatRequest(Settings, kw_only=True, dict=True):
         return tools
 
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
-        if self.stream_options and not self.stream:
-            raise Refusal(400, "'stream_options' is allowed only when 'stream' is true.")
         self.continue_final_message = self.continue_final_message or is_partial(self.elements[-1])
         if self.continue_final_message and self.add_generation_prompt:
             raise Refusal(400, "'continue_final_message' and 'add_generation_prompt' exclude each other.")
@@ -111,22 +94,13 @@ class LenientChatRequest(Settings, kw_only=True, dict=True):
         self.restrict_nvext(switches)
         return self
 
-    def unserved(self) -> str | None:
-        if self.logprobs:
-            return "logprobs"
-        if self.logit_bias:
-            return "other_field"
-        for reason, names in _UNSERVED.items():
-            for name in names:
-                if getattr(self, name) is not None:
-                    return reason
-        return None
-
     def input_trigger(self, last: Message) -> str:
         return sessions.input_trigger(last["role"])
 
-    def writer(self, settings: Settings, tools: Toolset, reply: Reply, switches: Switches) -> ReplyWriter:
-        return ChatWriter(settings, reply, switches)
+    def writer(
+        self, settings: Settings, tools: Toolset, replies: Sequence[Reply], switches: Switches
+    ) -> ReplyWriter:
+        return ChatWriter(settings, replies, switches)
 
 
 class ChatRequest(LenientChatRequest, forbid_unknown_fields=True):

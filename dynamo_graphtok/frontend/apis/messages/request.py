@@ -108,7 +108,7 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
     output_config: _OutputConfig | None = None
     context_management: _ContextManagement | None = None
 
-    stream: bool = False
+    stream: bool | None = None
     max_tokens: TokenLimit | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
@@ -209,15 +209,14 @@ class CountTokensRequest(Struct, kw_only=True, dict=True):
             arguments |= KEEP_REASONING
         return arguments or None
 
-    def unserved(self) -> str | None:
-        return None
-
     def input_trigger(self, last: Message) -> str:
         answers_call = last["role"] == "user" and has_tool_result(self.elements[-1])
         return sessions.input_trigger("tool" if answers_call else last["role"])
 
-    def writer(self, settings: Settings, tools: Toolset, reply: Reply, switches: Switches) -> ReplyWriter:
-        return MessagesWriter(settings.model, reply)
+    def writer(
+        self, settings: Settings, tools: Toolset, replies: Sequence[Reply], switches: Switches
+    ) -> ReplyWriter:
+        return MessagesWriter(settings.model, replies[0])
 
 
 class MessagesRequest(CountTokensRequest, kw_only=True):

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
-from dynamo_graphtok.chat.rendering import IMAGE
+from dynamo_graphtok.chat.outcomes import Refusal
+from dynamo_graphtok.chat.rendering import AUDIO, IMAGE
 
 from ..base import Message, ReadText
 from ..conversion import (
@@ -204,8 +204,8 @@ def _attachment(part: _ItemPart, text: ReadText, files: list[str]) -> Any:
         return IMAGE
     if part.type == "input_file":
         return file_text(part, files)
-    if part.type in ("input_audio", "input_video"):
-        raise HandOver("media")
+    if part.type == "input_audio":
+        return AUDIO
     return _refusal(part, text)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import KEEP_REASONING
 
 from ...compat import sessions
@@ -49,6 +49,8 @@ class _ResponsesToolChoice(Struct, omit_defaults=True):
     type: str
     name: str | None = None
     namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[_ResponsesToolChoice] | None" = None
 
 
 class ResponsesRequest(Struct, kw_only=True, dict=True):
@@ -86,10 +88,9 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
     safety_identifier: str | None = None
 
-    # Dynamo answers 501 to any other value of these.
+    # Any other value of these is refused.
     background: Literal[False] | None = None
     prompt: None = None
-    max_tool_calls: None = None
 
     conversation: Any = None
 
@@ -169,8 +170,14 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
         choice = self.tool_choice
         if not isinstance(choice, _ResponsesToolChoice):
             return choice
-        if choice.type == "allowed_tools":
-            raise HandOver("tool_choice")
+        if choice.type != "allowed_tools":
+            return self._named_choice(choice, origins)
+        own = [tool for tool in choice.tools or () if tool.type in (FUNCTION, CUSTOM, SEARCH)]
+        tools = [self._named_choice(tool, origins) for tool in own]
+        return {"type": choice.type, choice.type: {"mode": choice.mode or "auto", "tools": tools}}
+
+    @staticmethod
+    def _named_choice(choice: _ResponsesToolChoice, origins: Origins) -> dict[str, Any]:
         if choice.type == SEARCH and SEARCH in origins.by_function:
             return named_choice(SEARCH)
         if choice.type not in (FUNCTION, CUSTOM):
@@ -195,13 +202,12 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             return {"type": kind}
         return {"type": kind, "json_schema": schema}
 
-    def unserved(self) -> str | None:
-        return None if self.thinking_token_budget is None else "other_field"
-
     def input_trigger(self, last: Message) -> str:
         return sessions.input_trigger(last["role"])
 
-    def writer(self, settings: Settings, tools: Toolset, reply: Reply, switches: Switches) -> ReplyWriter:
+    def writer(
+        self, settings: Settings, tools: Toolset, replies: Sequence[Reply], switches: Switches
+    ) -> ReplyWriter:
         echo = {
             "background": False,
             "billing": None,
@@ -232,4 +238,4 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
         }
         # A stored response needs its reasoning as an item, for the next turn to refer to.
         shows_reasoning = bool(self.store or (self.reasoning and self.reasoning.summary))
-        return ResponsesWriter(echo, tools.origins, reply, shows_reasoning=shows_reasoning)
+        return ResponsesWriter(echo, tools.origins, replies[0], shows_reasoning=shows_reasoning)

@@ -1,0 +1,53 @@
+"""Every reason for which a request involves stock Dynamo, and the way that it then takes.
+
+A reason is the value of the `x-graphtok-handover` header, and the label of `graphtok_handovers_total`.
+"""
+
+import enum
+from typing import NamedTuple
+
+from ..apis.settings import Settings
+from ..compat.switches import Switches
+
+
+class Way(enum.Enum):
+    ROUTED = "Routed by stock"  # stock only carries the ids: the prompt and the reply are made here
+    NOT_OURS = "Not ours"  # stock gets the client's request, and the client gets stock's reply
+
+
+class Reason(NamedTuple):
+    way: Way
+    needs_messages: bool = False  # whether stock reads the conversation, though it is given the ids
+
+
+# Where several reasons for routing by stock apply, the first of them is named.
+REASONS = {
+    "media": Reason(Way.ROUTED, needs_messages=True),
+    "request_trace": Reason(Way.ROUTED, needs_messages=True),
+    "nvext": Reason(Way.ROUTED, needs_messages=True),
+    "nvext_extra_fields": Reason(Way.ROUTED),
+    "session_affinity": Reason(Way.ROUTED),
+    "structural_tag": Reason(Way.ROUTED),
+    "worker": Reason(Way.NOT_OURS),
+    "tokenizer": Reason(Way.NOT_OURS),
+    "template": Reason(Way.NOT_OURS),
+    "parser": Reason(Way.NOT_OURS),
+    "route": Reason(Way.NOT_OURS),
+}
+_ROUTERS_FIELDS = {"worker_id", "timing"}  # the routed engine tells neither
+
+
+def routing_reason(
+    settings: Settings, switches: Switches, *, has_media: bool, has_session: bool
+) -> str | None:
+    """Return why only stock can route a request, if Dynamo's Python bindings cannot."""
+    if has_media or settings.mm_processor_kwargs is not None or settings.media_io_kwargs is not None:
+        return "media"
+    if switches.records_requests:
+        return "request_trace"
+    if nvext := settings.nvext:
+        if nvext.is_query or (nvext.agent_hints and nvext.agent_hints.speculative_prefill):
+            return "nvext"
+        if not _ROUTERS_FIELDS.isdisjoint(settings.extra_fields):
+            return "nvext_extra_fields"
+    return "session_affinity" if has_session and switches.session_affinity else None

@@ -1,0 +1,139 @@
+"""What a tokenized request asks of the workers, and how their replies are to be read."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+from multidict import CIMultiDictProxy
+
+from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopConditions
+
+from ..apis.base import Reply, ReplyWriter
+from ..apis.checks import check_settings, invalid
+from ..apis.completions.request import LenientCompletionRequest, prompt_text
+from ..apis.settings import Settings
+from ..compat import headers as dynamo_headers
+from ..compat import sessions
+from ..compat.guidance import Constraints, add_guidance, content_grammar, guided_options
+from ..compat.worker_request import worker_request
+from ..handover import stock_request
+from ..handover.reasons import REASONS, routing_reason
+from ..handover.stock_request import StockRequest
+from .preprocessor import Preprocessor
+from .turn import TokenizedPrompt, Turn
+
+Headers = CIMultiDictProxy[str]
+
+
+class WorkOrder(NamedTuple):
+    """A worker gets `request` once for each of the prompts, with that prompt's ids."""
+
+    settings: Settings
+    prompts: list[TokenizedPrompt]
+    request: dict[str, Any]
+    start_reader: Callable[[], ReplyReader]
+    start_writer: Callable[[list[Reply]], ReplyWriter]
+    through_stock: StockRequest | None  # if only stock can route it
+
+
+async def chat_order(model: Preprocessor, turn: Turn, headers: Headers) -> WorkOrder:
+    """Raises `HandOver` if only stock can make the prompt."""
+    settings, asked, prompt = await model.chat_prompt(turn)
+    (template, replies), switches = model.chat_format, model.switches
+    request = _worker_request(model, settings, headers, replies, has_tools=bool(asked.tools))
+    has_media, has_session = turn.messages.has_media, "agent_context" in request
+    reason = routing_reason(settings, switches, has_media=has_media, has_session=has_session)
+    try:
+        guided_json = add_guidance(request, asked, settings.chat_template_args, prompt.tail, model.card)
+        has_grammar = "guided_decoding" in request["sampling_options"]
+    except HandOver as grammar:  # stock builds it, as a structural tag
+        reason, guided_json, has_grammar = reason or grammar.reason, False, True
+    trigger = turn.request.input_trigger(turn.messages[-1]) if has_session or reason else ""
+    if has_session:
+        request["agent_context"]["input_trigger"] = trigger
+    through_stock = None
+    if reason:
+        fields = stock_request.chat_fields(settings, request)
+        fields["messages"] = stock_request.STAND_IN_MESSAGES[trigger]
+        if REASONS[reason].needs_messages:
+            arranged = template.arranged(turn.whole_messages(), bool(asked.tools))
+            fields["messages"] = [*map(stock_request.as_stock_takes, arranged)]
+        if asked.tools and (has_grammar or switches.records_requests):
+            fields |= stock_request.tool_fields(settings, asked.tools)
+        through_stock = StockRequest(reason, fields)
+    start_reader = _reader(
+        replies,
+        request,
+        tools=asked.tools,
+        tool_choice=settings.tool_choice,
+        parallel_tool_calls=settings.parallel_tool_calls,
+        template_arguments=settings.chat_template_args,
+        prompt_tail=prompt.tail,
+        guided_json=guided_json,
+    )
+    start_writer = functools.partial(turn.request.writer, settings, turn.toolset, switches=switches)
+    return WorkOrder(settings, [prompt], request, start_reader, start_writer, through_stock)
+
+
+async def completion_order(
+    model: Preprocessor, completion: LenientCompletionRequest, body: bytes, headers: Headers
+) -> WorkOrder:
+    """`completion` has been decoded from `body`."""
+    settings, switches = completion.settings(model.switches), model.switches
+    check_settings(settings)
+    prompts, echoes = [], []
+    for given in completion.prompts(settings):
+        if isinstance(given, Raw):
+            prompts.append(await model.text_prompt(body, given, bool(completion.add_special_tokens)))
+        else:
+            prompts.append(model.given_prompt(given))
+        if completion.echo:
+            echoes.append(
+                prompt_text(given) if isinstance(given, Raw) else model.tokenizer.decode(given, False)
+            )
+    request = _worker_request(model, settings, headers, model.plain_replies, has_tools=False)
+    if grammar := content_grammar(Constraints(guided=guided_options(settings))):
+        request["sampling_options"]["guided_decoding"] = grammar
+    if has_session := "agent_context" in request:
+        request["agent_context"]["input_trigger"] = "other"
+    reason = routing_reason(settings, switches, has_media=False, has_session=has_session)
+    through_stock = (
+        StockRequest(reason, stock_request.completion_fields(settings, request)) if reason else None
+    )
+    start_writer = functools.partial(completion.writer, settings, echoes, switches=switches)
+    return WorkOrder(
+        settings, prompts, request, _reader(model.plain_replies, request), start_writer, through_stock
+    )
+
+
+def _worker_request(
+    model: Preprocessor, settings: Settings, headers: Headers, replies: ReplyFormat, *, has_tools: bool
+) -> dict[str, Any]:
+    if settings.logit_bias:
+        raise invalid("logit_bias", "cannot be passed to this model's workers")
+    if settings.bad_words:  # as in vLLM, a word is also banned where it follows a space
+        words = [space + word.lstrip() for word in settings.bad_words for space in ("", " ")]
+        banned = [model.tokenizer.encode(word, False, cache=False).tolist() for word in words]
+        settings.bad_words_token_ids = [*(settings.bad_words_token_ids or ()), *filter(None, banned)]
+    request = worker_request(
+        settings,
+        model.card,
+        {} if model.switches.no_nvext else dynamo_headers.routing_hints(headers),
+        dynamo_headers.salt(
+            headers, settings.nvext.cache_salt if settings.nvext else None, settings.cache_salt
+        ),
+        has_tools=has_tools,
+        keeps_special_tokens=replies.keeps_special_tokens,
+    )
+    if session := sessions.agent_context(headers):
+        request |= {"agent_context": session, "image_cache_scope": session["session_id"]}
+    return request
+
+
+def _reader(replies: ReplyFormat, request: dict[str, Any], **expected: Any) -> Callable[[], ReplyReader]:
+    given = request["stop_conditions"] | request["sampling_options"]
+    stops = StopConditions(*map(given.get, StopConditions._fields))
+    skips = request["output_options"]["skip_special_tokens"]
+    return functools.partial(replies.start, stops=stops, skip_special_tokens=skips, **expected)
