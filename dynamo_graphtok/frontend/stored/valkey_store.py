@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
 
 from valkey import ValkeyError
 from valkey.asyncio import BlockingConnectionPool, Valkey
@@ -12,6 +11,12 @@ from valkey.asyncio import BlockingConnectionPool, Valkey
 _PREFIX = b"graphtok:"
 _CONNECTIONS = 16
 _ANSWER_SECONDS = 2
+# Runs one command for each key. The client takes several times as long to send them one by one.
+_FOR_EACH = """
+local results = {}
+for index, key in ipairs(KEYS) do results[index] = redis.call(ARGV[1], key, unpack(ARGV, 2)) end
+return results
+"""
 
 
 class ValkeyStore:
@@ -22,30 +27,30 @@ class ValkeyStore:
     def __init__(self, url: str, seconds: int) -> None:
         pool = BlockingConnectionPool.from_url(url, max_connections=_CONNECTIONS)
         self._client, self._seconds = Valkey.from_pool(pool), seconds
+        self._for_each = self._client.register_script(_FOR_EACH)
 
     async def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        async with self._commands() as commands:
-            for key in keys:
-                commands.getex(_PREFIX + key, self._seconds)
-            return await commands.execute()
+        async with _in_time():
+            return await self._for_each([_PREFIX + key for key in keys], ["GETEX", "EX", self._seconds])
 
     async def put(self, values: Mapping[bytes, bytes | memoryview]) -> None:
-        async with self._commands() as commands:
-            for key in values:
-                commands.expire(_PREFIX + key, self._seconds)
-            for (key, value), is_there in zip(values.items(), await commands.execute(), strict=True):
+        keys = [_PREFIX + key for key in values]
+        async with _in_time(), self._client.pipeline(transaction=False) as writes:
+            renewed = await self._for_each(keys, ["EXPIRE", self._seconds])
+            for key, value, is_there in zip(keys, values.values(), renewed, strict=True):
                 if not is_there:
-                    commands.set(_PREFIX + key, value, self._seconds)
-            await commands.execute()
+                    writes.set(key, value, self._seconds)
+            await writes.execute()
 
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    @contextlib.asynccontextmanager
-    async def _commands(self) -> AsyncIterator[Any]:
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS), self._client.pipeline(transaction=False) as commands:
-                yield commands
-        except ValkeyError as error:
-            # The library's message may quote the command, and so a prompt.
-            raise ConnectionError(type(error).__name__) from None
+
+@contextlib.asynccontextmanager
+async def _in_time() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            yield
+    except ValkeyError as error:
+        # The library's message may quote the command, and so a prompt.
+        raise ConnectionError(type(error).__name__) from None
