@@ -153,6 +153,10 @@ def _parse_leniently(line: bytes) -> Any:
         raise invalid_utf8(line) from None
     except (ValueError, RecursionError) as error:
         problem = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        if line.lstrip().startswith(b"["):
+            problem = "this starts an array: convert it with jq -c '.[]'"
+        elif b"}\r{" in line:
+            problem = "these lines end in CR: save them with LF"
         raise InputError(f"expected a JSON object on each line ({problem})") from None
 
 

@@ -103,6 +103,8 @@ def test_records_need_a_field_or_raw(encode, tmp_path):
         (b'{"body": "a"}', "no field 'text': it has body"),
         (b'{"text": 5}', "the field 'text' holds 5, not text"),
         (b'[{"text": "a"}]', "expected a JSON object on each line"),
+        (b"[", "expected a JSON object on each line (this starts an array"),
+        (b"{}\r{}", "expected a JSON object on each line (these lines end in CR"),
         (b'{"text": "a', "expected a JSON object on each line"),
         (b'{"text": "a\\ud800"}', "lone surrogate at character 1"),
         (b'{"text": "\xe9"}', "invalid UTF-8 at byte 10"),
