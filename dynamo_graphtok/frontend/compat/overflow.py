@@ -63,6 +63,13 @@ def check_budget(prompt_tokens: int, asked: int | None, card: Card) -> None:
             raise ContextOverflow(limit, prompt_tokens, asked)
 
 
+def longest_prompt(card: Card) -> int | None:
+    """Return the most tokens that a prompt may have; None if that is unknown or the worker cuts prompts."""
+    if budget := card.engine_data.get("token_budget"):
+        return budget["combined_limit"] if budget["reject_prompt_overflow"] else None
+    return card.context_length
+
+
 def overflow_in(words: str, prompt_tokens: int, asked: int | None) -> ContextOverflow | None:
     """Return the overflow that an engine's error tells of. Its own count wins, since it expands images."""
     for pattern in _ENGINES_WORDS:

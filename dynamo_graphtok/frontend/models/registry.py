@@ -30,7 +30,7 @@ from ..compat.headers import request_id
 from ..compat.switches import Switches
 from ..handover.relay import Upstream
 from ..metrics.replica import Metrics
-from ..options import FrontendOptions
+from ..options import SANITIZED, FrontendOptions
 from ..prompt.preprocessor import ChatFormat, Preprocessor
 from ..reply.pacing import Pace
 from .listing import ModelListing
@@ -234,6 +234,10 @@ class ModelRegistry:
         except HandOver as error:
             logger.warning("Stock Dynamo will serve the conversations of %s: %s", card.name, error)
             return error.reason
+        default = SANITIZED[self._options.sanitize_control_tokens]
+        if default is None and card.sanitize_control_tokens:
+            default = True
+        template = template.sanitizing(tokenizer.model.spellings, card.chat_control_tokens, default)
         return ChatFormat(template, ReplyFormat(tokenizer.model.decoder, **parsers))
 
     def _release_soon(self) -> None:

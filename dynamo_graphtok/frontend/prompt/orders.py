@@ -17,11 +17,13 @@ from ..apis.settings import Settings
 from ..compat import headers as dynamo_headers
 from ..compat import sessions
 from ..compat.guidance import Constraints, add_guidance, content_grammar, guided_options
+from ..compat.overflow import longest_prompt
 from ..compat.worker_request import worker_request
 from ..handover import stock_request
 from ..handover.reasons import REASONS, routing_reason
 from ..handover.stock_request import StockRequest
-from .preprocessor import Preprocessor
+from .aside import patiently
+from .preprocessor import ChatPrompt, Preprocessor
 from .turn import TokenizedPrompt, Turn
 
 Headers = CIMultiDictProxy[str]
@@ -40,7 +42,12 @@ class WorkOrder(NamedTuple):
 
 async def chat_order(model: Preprocessor, turn: Turn, headers: Headers) -> WorkOrder:
     """Raises `HandOver` if only stock can make the prompt."""
-    settings, asked, prompt = await model.chat_prompt(turn)
+    made = await model.chat_prompt(turn, longest_prompt(model.card))
+    return await patiently(lambda: _chat_order(model, turn, headers, made))
+
+
+def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPrompt) -> WorkOrder:
+    settings, asked, prompt = made
     (template, replies), switches = model.chat_format, model.switches
     request = _worker_request(model, settings, headers, replies, has_tools=bool(asked.tools))
     has_media, has_session = turn.messages.has_media, "agent_context" in request
@@ -84,7 +91,7 @@ async def completion_order(
     settings, switches = completion.settings(model.switches), model.switches
     check_settings(settings)
     prompts, echoes = [], []
-    for given in completion.prompts(settings):
+    for given in await patiently(lambda: completion.prompts(settings)):
         if isinstance(given, Raw):
             prompts.append(await model.text_prompt(body, given, bool(completion.add_special_tokens)))
         else:
@@ -93,7 +100,9 @@ async def completion_order(
             echoes.append(
                 prompt_text(given) if isinstance(given, Raw) else model.tokenizer.decode(given, False)
             )
-    request = _worker_request(model, settings, headers, model.plain_replies, has_tools=False)
+    request = await patiently(
+        lambda: _worker_request(model, settings, headers, model.plain_replies, has_tools=False)
+    )
     if grammar := content_grammar(Constraints(guided=guided_options(settings))):
         request["sampling_options"]["guided_decoding"] = grammar
     if has_session := "agent_context" in request:

@@ -17,11 +17,14 @@ from ..apis.checks import callable_tools, check_settings, invalid
 from ..apis.settings import Settings
 from ..compat.card import Card
 from ..compat.guidance import Constraints, constrained_arguments, guided_options, restricts_calls
+from ..compat.overflow import longest_prompt
 from ..compat.switches import Switches
 from ..compat.thinking import template_arguments
 from ..compat.worker_request import thinking_budget
 from ..metrics.replica import Metrics
 from ..reply.pacing import Pace
+from .aside import patiently
+from .oversize import check_start
 from .turn import RenderOptions, TokenizedPrompt, Turn
 
 _TAIL_TOKENS = 64
@@ -63,9 +66,21 @@ class Preprocessor:
             raise HandOver(self.chat)
         return self.chat
 
-    async def chat_prompt(self, turn: Turn) -> ChatPrompt:
-        """Check a conversation, render it and tokenize it. Raises `HandOver` if only stock can."""
-        template, card = self.chat_format.template, self.card
+    async def chat_prompt(self, turn: Turn, limit: int | None = None) -> ChatPrompt:
+        """Check a conversation, render it and tokenize it. Raises `HandOver` if only stock can.
+
+        A prompt that has far more tokens than `limit` is refused without being encoded in full.
+        """
+        template = self.chat_format.template
+        settings, asked, options = await patiently(lambda: self._read(turn))
+        if settings.nvext and settings.nvext.token_data:
+            return ChatPrompt(settings, asked, self.given_prompt(settings.nvext.token_data))
+        prompt = await turn.tokenize(template, self.tokenizer, options, limit)
+        self.metrics.rendered(self.card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)
+        return ChatPrompt(settings, asked, self._counted(prompt))
+
+    def _read(self, turn: Turn) -> tuple[Settings, Constraints, RenderOptions]:
+        card = self.card
         turn.read_messages()
         settings = turn.request.settings(turn.toolset, card, self.switches)
         check_settings(settings)
@@ -82,8 +97,6 @@ class Preprocessor:
         )
         arguments = template_arguments(settings.chat_template_args, card)
         settings.chat_template_args = constrained_arguments(arguments, asked, card)
-        if settings.nvext and settings.nvext.token_data:
-            return ChatPrompt(settings, asked, self.given_prompt(settings.nvext.token_data))
         only_tools: frozenset[str] | None = None
         if settings.tool_choice == "none" and card.runtime["exclude_tools_when_tool_choice_none"]:
             only_tools = frozenset()
@@ -99,9 +112,7 @@ class Preprocessor:
             settings.tool_choice,
             bool(settings.continue_final_message),
         )
-        prompt = await turn.tokenize(template, self.tokenizer, options)
-        self.metrics.rendered(card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)
-        return ChatPrompt(settings, asked, self._counted(prompt))
+        return settings, asked, options
 
     async def text_prompt(self, body: bytes, text: Raw, add_special_tokens: bool) -> TokenizedPrompt:
         """Tokenize a JSON string where it lies in the body."""
@@ -109,6 +120,7 @@ class Preprocessor:
         section.string(0, len(text) - 2)
         try:
             spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
+            await check_start(spans, self.tokenizer, longest_prompt(self.card))
             ids, encoded, _ = await self.tokenizer.encode_spans_async(spans)
         except InputError as error:
             raise Refusal(400, str(error), param="prompt") from None

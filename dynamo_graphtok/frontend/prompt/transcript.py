@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from ..apis.base import Message
+from .aside import before_parsing
 from .excerpt import Excerpt
 
 Convert = Callable[..., Iterator[tuple[int, list[Message]]]]  # `ApiRequest.groups`, for one request
@@ -136,7 +137,9 @@ class Transcript(Sequence[Message]):
             return
         group = self._group_of(start)
         place = self.outline.first_messages[group]
-        elements = self._elements(group, self._group_of(end - 1) + 1)
+        (starts, ends, first_elements, *_), end_group = self.outline, self._group_of(end - 1) + 1
+        before_parsing(self._source[starts[first_elements[group]] : ends[first_elements[end_group] - 1]])
+        elements = self._elements(group, end_group)
         for _, converted in self._convert(elements, opening=not group):
             self._messages[place : place + len(converted)] = converted
             place += len(converted)

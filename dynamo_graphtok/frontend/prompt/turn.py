@@ -22,8 +22,10 @@ from ..apis.media import fill_media
 from ..compat.guidance import TagMemo
 from ..compat.switches import Switches
 from . import excerpt
+from .aside import before_parsing, parsed, patiently
 from .excerpt import Excerpt
 from .history import History, Match, SharedTools, StoredTurn
+from .oversize import check_start
 from .transcript import NO_OUTLINE, Outline, Transcript
 
 _SALTS = re.compile(rb'"cache_salt"\s*:\s*"([^"\\]*)"').findall
@@ -148,10 +150,14 @@ class Turn:
             max(earlier.outline.groups_before(self._match.length) - self._api.lookback, 0) if earlier else 0
         )
         position = earlier.outline.group_start(known) if earlier and known else 0
+        view = memoryview(self._body)
+        before_parsing(view[:origin], view[origin + position :])
         for may_guess in (True, False) if self._may_guess else (False,):
             if found := excerpt.after(self._api, self._body, origin, position, may_guess=may_guess):
                 self._excerpt, self._earlier, self._known = found, earlier if known else None, known
                 return
+        if position:
+            before_parsing(view)
         self._excerpt, self._earlier, self._known = excerpt.whole(self._api, self._body, origin), None, 0
 
     def read_messages(self) -> None:
@@ -215,11 +221,16 @@ class Turn:
         template: ChatTemplate,
         tokenizer: Tokenizer,
         options: RenderOptions,
+        limit: int | None = None,
     ) -> TokenizedPrompt:
-        """Render and tokenize the prompt, and keep what the next turn can reuse."""
+        """Render and tokenize the prompt, and keep what the next turn can reuse.
+
+        A prompt that has far more tokens than `limit` raises `ContextOverflow`.
+        """
         messages, earlier, tools = self.messages, self._earlier, self._tools
         start = time.perf_counter()
-        rendering = template.render(
+        render = functools.partial(
+            template.render,
             messages,
             options.offered(self.toolset.functions, tools[-1].rendered),
             options.arguments,
@@ -231,11 +242,13 @@ class Turn:
             earlier=earlier.unpacked() if earlier else None,
             shared=messages.shared,
         )
+        rendering = await patiently(render)
         seconds, spans = time.perf_counter() - start, rendering.spans(self._text)
         plainly = functools.partial(plain_prompt, self._api, self._switches, template, options)
         if not tokenizer.trusts_spans:  # the shadow verifier has found a plan that was wrong
-            spans, earlier = Spans(b"", [Section.of(plainly(self._body))], marked=True), None
+            spans, earlier = Spans(b"", [Section.of(await parsed(plainly, self._body))], marked=True), None
         try:
+            await check_start(spans, tokenizer, limit)
             ids, encoded, memo = await tokenizer.encode_spans_async(
                 spans,
                 earlier=earlier.memo if earlier else None,
@@ -245,5 +258,6 @@ class Turn:
             tail = spans.tail(_TAIL_BYTES).decode(errors="ignore")
         except InputError as error:
             raise Refusal(400, str(error)) from None
+        await patiently(lambda: [each.rendered.nbytes for each in tools])  # it walks them, the first time
         self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
         return TokenizedPrompt(ids, tail, encoded, seconds)

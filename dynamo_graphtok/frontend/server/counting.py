@@ -1,6 +1,7 @@
 """The routes that generate nothing: exact token counts, and vLLM's `/tokenize` and `/detokenize`."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..apis.base import UNREADABLE, Api, unreadable
 from ..apis.chat import CHAT, LenientChatRequest
 from ..apis.conversion import dumps
 from ..apis.settings import U32
+from ..prompt.aside import parsed, patiently
 from ..prompt.preprocessor import Preprocessor
 from .admission import Place
 from .path import RequestPath, Transfer, tokenized_headers
@@ -72,13 +74,15 @@ async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web
         if options.prompt is not None:
             ids = await tokenizer.encode_async(options.prompt, options.add_special_tokens is not False)
         else:
-            turn = path.turn(api, body, request)
+            turn = await path.turn(api, body, request)
             ids = np.frombuffer((await model.chat_prompt(turn)).prompt.ids, np.uint32)
             if turn.messages.has_media:  # only the worker knows its tokens
                 raise HandOver("media")
             if options.add_special_tokens:
                 ids = join_ids([ids], *tokenizer.model.special_ids)
-    names = [*map(tokenizer.id_to_token, ids.tolist())] if options.return_token_strs else None
+    names = None
+    if options.return_token_strs:
+        names = await patiently(lambda: [tokenizer.id_to_token(each) for each in ids.data])
     return _json(
         {"count": len(ids), "max_model_len": model.card.context_length, "tokens": ids, "token_strs": names}
     )
@@ -100,7 +104,7 @@ async def _vllm_request(
         body = await endings.enter_context(Place(path.queue)).read(request)
         await path.gate.enter()
         try:
-            options = msgspec.json.decode(body, type=kind)
+            options = await parsed(functools.partial(msgspec.json.decode, type=kind), body)
             model, _ = await path.models.choose(options.model or _only_model(path), request.headers, endings)
             yield body, options, model
         except (InputError, *UNREADABLE) as error:

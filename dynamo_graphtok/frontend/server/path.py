@@ -25,6 +25,7 @@ from ..handover.stock import StockFrontend, model_of
 from ..metrics.replica import Metrics
 from ..metrics.requests import RequestRecord
 from ..models.registry import ModelRegistry
+from ..prompt.aside import parsed, patiently
 from ..prompt.history import History
 from ..prompt.orders import WorkOrder, chat_order, completion_order
 from ..prompt.preprocessor import Preprocessor
@@ -91,8 +92,8 @@ class RequestPath:
     metrics: Metrics
     switches: Switches
 
-    def turn(self, api: Api, body: bytes, request: web.BaseRequest) -> Turn:
-        return Turn(api, body, _tenants(request), self.history, self.switches)
+    async def turn(self, api: Api, body: bytes, request: web.BaseRequest) -> Turn:
+        return await patiently(lambda: Turn(api, body, _tenants(request), self.history, self.switches))
 
     async def open(
         self, request: web.BaseRequest, api: Api, body: bytes, endings: contextlib.AsyncExitStack
@@ -101,9 +102,9 @@ class RequestPath:
         content: Any
         try:
             if api.name == COMPLETIONS.name:
-                name = (content := api.decode(body)).model
+                name = (content := await parsed(api.decode, body)).model
             else:
-                name = (content := self.turn(api, body, request)).request.model
+                name = (content := await self.turn(api, body, request)).request.model
         except UNREADABLE as error:
             if (given := model_of(body)) is not None:
                 await self.models.choose(given, request.headers, endings)

@@ -75,7 +75,7 @@ class TemplateOutput(NamedTuple):
 
     def nbytes(self, tools: Tools | None) -> int:
         """Return the memory that it holds, without the sections that belong to `tools`."""
-        shared = [id(text.section) for text in tools.texts.values()] if tools else ()
+        shared = [id(text.section) for text in tools.texts.copy().values()] if tools else ()
         own = sum([section.nbytes for section in self.sections if id(section) not in shared])
         containers = sys.getsizeof(self.sections) + sys.getsizeof(self.traces)
         return own + containers + sum([trace.nbytes for trace in self.traces.values()])

@@ -53,13 +53,16 @@ class Sanitizer:
         if not self._marker.tokens:
             return False
         values = [value for each in messages if each["role"] in _UNTRUSTED for value in each.values()]
-        text = "\0".join(["", *_texts(values, []), ""])
+        try:
+            text = "\0".join(["", *values, ""])
+        except TypeError:
+            text = "\0".join(["", *_texts(values, []), ""])
         if body is None or MARK not in text:
             return self._marker.changes(text)
         parts = text.split(MARK)
         literals, numbers = parts[::2], list(map(int, parts[1::2]))
         start, end = min(numbers) >> START_SHIFT, max([number & END_MASK for number in numbers])
-        edges = [literal[-1:] for literal in literals[:-1]] + [literal[:1] for literal in literals[1:]]
+        edges = {literal[-1:] for literal in literals[:-1]}.union([literal[:1] for literal in literals[1:]])
         is_searchable = max(numbers) in ESCAPED_RANGES and self._edges.isdisjoint(edges)
         if end - start < _SEARCH_FROM_BYTES or not is_searchable:
             return self._marker.changes(body.resolve(text))
