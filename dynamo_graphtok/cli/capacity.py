@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--probes", type=count, default=3, metavar="N", help="their number, which gives the noise (3)")
     add("--time-limit", type=positive, metavar="S", help="start no step that would end later than this")
 
-    add = add_local_dynamo(parser, "local Dynamo, started when there is no --url", "all that can run here")
+    add = add_local_dynamo(
+        parser,
+        "local Dynamo, started when there is no --url, by default with --kv-events and --tool-calls",
+        "all that can run here",
+    )
+    parser.set_defaults(affinity=None)
     add(
         "--stream-interval",
         type=options.worker_mode,
@@ -42,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="workers fixed at N tokens a chunk, or vllm: one token unless a request asks for more (vllm)",
     )
     add(
-        "--no-peer", dest="peer", action="store_false", help="start no idle replica, which sizes large fleets"
+        "--no-peer",
+        dest="peer",
+        action="store_false",
+        help="start no idle frontend, which sizes large fleets",
     )
     add(
         "--stock-settings",

@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--currency", default="$")
     add(
         "--gpu-billing",
-        choices=("share", "whole"),
+        choices=("share", "slice", "whole"),
         default="share",
-        help="pay for the part of a GPU that frontends use, or for whole GPUs (share)",
+        help="frontends share the engines' GPUs, have slices such as MIG's, or have whole GPUs (share)",
     )
 
 

@@ -47,15 +47,18 @@ def add_local_dynamo(parser: argparse.ArgumentParser, title: str, frontends: str
     add("--frontend-cores", type=count, metavar="N", help="default: half; with --url, the server's cores")
     add("--generator-cores", type=count, metavar="N", help="default: an eighth; workers get the rest")
     add("--workers", type=count, metavar="N", help="worker processes (default: one for each of their cores)")
-    add("--replicas", type=count, metavar="N", help="GraphTok processes (default: one a frontend core)")
+    add("--replicas", type=count, metavar="N", help="GraphTok processes, each on a port of its own")
     add(
         "--kv-events",
         type=count,
         nargs="?",
-        default=0,
-        const=64_000_000,
+        const=options.FITTED,
         metavar="TOKENS",
-        help="each worker publishes the events of a KV cache of this size (64M if no size is given)",
+        help="workers publish the events of a KV cache of this size each, or of one that fits the traffic",
+    )
+    add("--no-kv-events", dest="kv_events", action="store_const", const=0, help="workers publish none")
+    add(
+        "--tool-calls", action=argparse.BooleanOptionalAction, help="replies end in a call, for a tool parser"
     )
     add(
         "--shared-indexer", action="store_true", help="routers ask one KV indexer, and keep none of their own"

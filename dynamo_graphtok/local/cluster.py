@@ -14,8 +14,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from .models import Model, Script
 from .processes import HOST, ClusterError, Process, free_ports
 
@@ -45,8 +43,10 @@ class Frontend:
     def url(self) -> str:
         return self.urls[0]
 
-    def children(self, module: str = "dynamo_graphtok.frontend") -> list[psutil.Process]:
+    def children(self, module: str = "dynamo_graphtok.frontend") -> list[Any]:
         """List the supervisor's children that run `module`, which by default are the replicas."""
+        import psutil  # an extra, which the commands that import this module may not need
+
         return [each for each in psutil.Process(self.process.pid).children() if module in each.cmdline()]
 
     def serves(self, names: Collection[str]) -> bool:

@@ -85,11 +85,13 @@ class Script:
     first_delay: float = 0.0  # seconds before the first chunk
     chunk_delay: float = 0.0  # seconds between chunks
     finish_reason: Any = "stop"  # on the last chunk, in Dynamo's wire form; None sends none
-    cached_tokens: int | None = None  # reported in the last chunk's usage
+    cached_tokens: int | None = None  # for the last chunk's usage; by default, what the worker's cache had
     error: str | None = None  # raised after the ids, in place of finishing
     error_status: int | None = None  # makes that error an HTTP one, as an engine refuses a request
     # As vLLM does, send larger chunks at the same pace if the request has a `stream_interval`.
     obeys_interval: bool = False
+    ending: Sequence[int] = ()  # replaces the last ids of any longer reply, which then does not count as cut
+    kv_cache_tokens: int | None = None  # a new size for the worker's cache, if it has one
 
 
 def _read(path: Path) -> dict[str, Any]:

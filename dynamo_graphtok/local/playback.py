@@ -28,6 +28,9 @@ def stream_interval(script: Script, request: dict[str, Any]) -> int:
 def make_chunks(script: Script, interval: int, prompt_tokens: int, max_tokens: int | None) -> list[Chunk]:
     """Cut the reply into its first token alone, then `interval` tokens at a time, as vLLM does."""
     ids = script.ids[:max_tokens]
+    is_cut = len(ids) < len(script.ids)
+    if 0 < len(script.ending) < len(ids):
+        ids, is_cut = [*ids[: -len(script.ending)], *script.ending], False
     chunks: list[Chunk] = [{"token_ids": ids[:1]}]
     chunks += [{"token_ids": ids[start : start + interval]} for start in range(1, len(ids), interval)]
     if script.error is not None:
@@ -40,7 +43,7 @@ def make_chunks(script: Script, interval: int, prompt_tokens: int, max_tokens: i
         }
         if script.cached_tokens is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": script.cached_tokens}
-        reason = "length" if len(ids) < len(script.ids) else script.finish_reason
+        reason = "length" if is_cut else script.finish_reason
         chunks[-1].update(finish_reason=reason, completion_usage=usage)
     return chunks
 

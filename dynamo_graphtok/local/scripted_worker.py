@@ -6,6 +6,7 @@ worker.json holds the cards, script.json and script-SEED.json the replies, and *
 
 import array
 import asyncio
+import dataclasses
 import os
 import signal
 import sys
@@ -51,7 +52,10 @@ class Player:
                 {**request, "token_ids": ids, "id": context.id(), "packed": packed, "context": about},
             )
         if self._cache:
-            self._cache.admit(prompt)
+            self._cache.tokens = script.kv_cache_tokens or self._cache.tokens
+            cached = self._cache.admit(prompt)
+            if script.cached_tokens is None:
+                script = dataclasses.replace(script, cached_tokens=cached)
         prompt_tokens = len(prompt) // 4 if packed else len(prompt)
         limit = request["stop_conditions"].get("max_tokens")
         chunks = make_chunks(script, stream_interval(script, request), prompt_tokens, limit)

@@ -19,6 +19,7 @@ RATE_PER_GPU = 9.25  # BurstGPT's busiest hour, in requests a second
 MIN_CONTEXT, MAX_CONTEXT = 256, 8_000_000
 MAX_CONVERSATIONS = 2_000_000
 TRACELAB = "tracelab"
+FITTED = "fitted"  # the size of a KV cache that grows to hold the live conversations
 API_NAMES = ("chat", "messages", "responses")
 API_HELP = "chat, messages, responses, mix, or equal parts such as chat+messages"
 FRONTENDS = ("graphtok-gpu", "stock-fastokens", "graphtok-cpu", "stock")
@@ -82,7 +83,8 @@ def add_traffic(add: Callable[..., Any]) -> None:
         "--affinity",
         choices=("sticky", "none"),
         default="sticky",
-        help="sticky keeps a conversation on one URL; none sends each request to the next (sticky)",
+        help="sticky keeps a conversation on one URL; none sends each request to the next "
+        "(sticky, but none for a capacity test of local Dynamo)",
     )
     add("--timeout", type=positive, default=30.0, metavar="S", help="the longest wait for a token (30)")
     add("--seed", type=whole, default=0, help="fixes the text and the arrivals (0)")

@@ -1,7 +1,7 @@
 """The records that `load` and `capacity` store, and the reading and writing of their files.
 
-Every release must open each format that was ever written. Format 2 only adds fields to format 1, and the
-default of each added field says what format 1 measured.
+Every release must open each format that was ever written. Each only adds fields to the one before, and the
+default of an added field says what the earlier formats measured.
 """
 
 from pathlib import Path
@@ -15,7 +15,7 @@ from dynamo_graphtok.inputs.files import read_lines
 
 from .workload.traffic import Traffic
 
-FORMAT = 2
+FORMAT = 3
 LOAD_FILE, CAPACITY_FILE = "result.json", "capacity.json"
 PASS, MISS, BACKLOG, INVALID = "pass", "missed target", "growing backlog", "invalid"
 
@@ -42,7 +42,7 @@ class StepUsage(Struct, omit_defaults=True):
     frontend: ProcessUsage | None = None
     workers: ProcessUsage | None = None
     generator: ProcessUsage | None = None
-    peer: ProcessUsage | None = None  # a replica that gets no requests, and only follows the others
+    peer: ProcessUsage | None = None  # a replica or pod that gets no requests, and only follows the others
     indexer: ProcessUsage | None = None
     other_programs: OtherUsage | None = None
     gpu: GpuUsage | None = None
@@ -58,6 +58,7 @@ class StepSummary(Struct, kw_only=True):
     kinds: dict[str, int]
     request_bytes_mean: int
     prompt_tokens_mean: int | None
+    cached_share: float | None = None  # of the prompts' tokens, as the workers reported it
     apis: dict[str, int] = {}
     engine_shares: dict[str, float] = {}  # from GraphTok's response headers, as are the next two
     handed_over_share: float = 0.0
@@ -111,6 +112,7 @@ class FrontendSettings(Struct, frozen=True, omit_defaults=True):
     keep_heap: bool | None = None
     replica_sync: bool = False  # whether `--router-replica-sync` was passed
     one_port: bool = False  # GraphTok chose its replicas, and `processes` is the number of its cores
+    is_pod: bool = False  # the processes share one KV index and one CUDA context, and are scaled together
 
 
 class RunMethod(Struct, kw_only=True):
@@ -129,8 +131,9 @@ class RunMethod(Struct, kw_only=True):
     workers: int = 0
     locust_processes: int = 0
     token_ms: float | None = None
-    kv_cache_tokens: int = 0  # each worker's; 0 means that they published no KV events
+    kv_cache_tokens: int | str = 0  # each worker's, or "fitted"; 0 means that they published no KV events
     shared_indexer: bool = False
+    tool_calls: bool = False  # whether replies ended in one, for a tool parser to read
 
 
 class TuningProbe(Struct, kw_only=True):

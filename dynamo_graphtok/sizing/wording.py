@@ -33,6 +33,8 @@ def scenario_name(run: CapacityRun) -> str:
     parts = [context_name(run.context), api_name(run.method.traffic)]
     if run.method.traffic.transcripts:
         parts.append("real transcripts")
+    if run.method.traffic.cold_share == 1:
+        parts.append("every conversation new")
     if run.stream_interval and not run.obeys_interval:
         parts.append(f"{run.stream_interval}-token chunks")
     return ", ".join(parts)
@@ -61,6 +63,8 @@ def trial_line(trial: Trial) -> str:
         f"{trial.rate:.4g} req/s: {trial.verdict}, P99 {trial.ttft_p99_s:.3f} s, "
         f"{trial.requests} requests, {trial.errors} errors"
     )
+    if trial.cached_share is not None:
+        line += f", {trial.cached_share:.0%} of tokens cached"
     if not trial.valid:
         line += f"; the generator ran {trial.send_delay_p99_s:.2f} s late and needs more cores or --processes"
     details = [f"{count} x {text}" for text, count in trial.error_messages.items()]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dynamo_graphtok.local import Script
-from dynamo_graphtok.local.kv_events import PrefixCache
+from dynamo_graphtok.local.kv_events import PrefixCache, block_hashes
 from dynamo_graphtok.local.playback import Playback, make_chunks, stream_interval
 
 
@@ -59,3 +59,26 @@ def test_kv_events_hold_the_new_blocks_and_the_evicted_ones():
     assert (grown[0], grown[3]) == (list(range(128, 192)), first[2][-1])
     assert other[3] is None and not set(other[2]) & {*first[2], *grown[2]}
     assert removed == grown[2]
+
+
+def test_the_cache_holds_exactly_the_blocks_that_its_events_describe():
+    rng, parents, prompts = np.random.default_rng(0), {}, [np.empty(0, "<u4")]
+
+    def stored(_tokens, _sizes, hashes, parent):
+        assert parents.keys().isdisjoint(hashes) and (parent is None or parent in parents)
+        parents.update(zip(hashes, [parent, *hashes], strict=False))
+
+    def removed(hashes):
+        for block in hashes:
+            assert block not in parents.values()
+            del parents[block]
+
+    cache = PrefixCache(SimpleNamespace(publish_stored=stored, publish_removed=removed), 60 * 64)
+    for _ in range(300):
+        earlier = prompts[rng.integers(max(len(prompts) - 9, 0), len(prompts))]
+        new = rng.integers(0, 1000, rng.integers(400), "<u4")
+        prompts.append(np.concatenate([earlier[: rng.integers(len(earlier) // 2, len(earlier) + 1)], new]))
+        known = sum(block in parents for block in block_hashes(prompts[-1]).tolist())
+        assert cache.admit(prompts[-1].tobytes()) == 64 * known
+        assert len(parents) <= 60
+    assert len(parents) == 60

@@ -57,8 +57,9 @@ class CostResults(Struct, kw_only=True):
     kind: Literal["cpu-cost"] = "cpu-cost"
     environment: HostInfo
     frontend_cores: int
-    kv_cache_tokens: int
+    kv_cache_tokens: int | str
     shared_indexer: bool
+    tool_calls: bool
     rows: list[CostRow] = []
 
 

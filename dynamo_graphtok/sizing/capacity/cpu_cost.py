@@ -43,7 +43,7 @@ class CostTest:
             self._testbed.frontends = [self._testbed.frontends[0].replace(RIVAL, "graphtok-cpu"), RIVAL]
         caches = [{"cache_mib_per_core": size} for size in (tuning.CACHE_MIB_PER_CORE, 0)]
         cores = self._testbed.frontend_cores
-        self._stock = [tuning.stock_settings(cores, each, False) for each in flags.stock_settings or caches]
+        self._stock = [tuning.stock_settings(cores, each) for each in flags.stock_settings or caches]
         self._cases = [(case, self._scenario(case)) for listed in flags.cases for case in listed]
         self._running: dict[_Contender, tuple[contextlib.ExitStack, LoadedFrontend]] = {}
 
@@ -53,8 +53,9 @@ class CostTest:
         stored = CostResults(
             environment=testbed.environment,
             frontend_cores=testbed.frontend_cores,
-            kv_cache_tokens=flags.kv_events,
+            kv_cache_tokens=flags.kv_events or 0,
             shared_indexer=flags.shared_indexer,
+            tool_calls=bool(flags.tool_calls),
         )
         try:
             for case, scenario in self._cases:
@@ -90,9 +91,9 @@ class CostTest:
                 yield from ((frontend, settings) for settings in dict.fromkeys(self._stock))
             elif frontend == "stock":
                 yield frontend, FrontendSettings(1)
-            else:  # replica sync is left to the frontend's default
+            else:
                 replicas = case.replicas or self._flags.replicas
-                yield frontend, self._testbed.graphtok_settings(replicas, scenario.traffic.affinity, False)
+                yield frontend, self._testbed.graphtok_settings(replicas, scenario.traffic.affinity)
 
     def _keep_running(self, wanted: list[_Contender]) -> None:
         """Stop the frontends that are not wanted, and start those that are missing."""

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from .. import results
+from ..options import FITTED
 from ..results import CapacityRun, FrontendSettings, RunMethod
 from ..workload import arrivals, streams
 from .testbed import Scenario, Testbed
@@ -18,6 +19,10 @@ class CapacityPlan:
     """The scenarios of a test, grouped by context, and the record that each search starts from."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
+        flags.affinity = flags.affinity or ("sticky" if flags.url else "none")
+        if not flags.url:  # as the examples deploy it
+            flags.kv_events = FITTED if flags.kv_events is None else flags.kv_events
+            flags.tool_calls = not flags.no_tools if flags.tool_calls is None else flags.tool_calls
         self.flags, self.testbed = flags, Testbed(flags)
         self.pattern = arrivals.pattern(flags.arrivals, flags.trace_start)
         self.lowest_rate = flags.min_requests / (_LONGEST_TRIAL * flags.duration)
@@ -52,6 +57,7 @@ class CapacityPlan:
             method.chat_template = flags.chat_template and flags.chat_template.name
             method.workers, method.token_ms = local.workers, scenario.token_ms
             method.kv_cache_tokens, method.shared_indexer = local.kv_cache_tokens, local.shared_indexer
+            method.tool_calls = bool(local.model.tool_call_parser)
         return method
 
     def new_run(self, frontend: str, scenario: Scenario) -> CapacityRun:
@@ -60,11 +66,11 @@ class CapacityPlan:
         if flags.url:
             settings = FrontendSettings(len(flags.url))
         elif frontend == "stock":
-            settings = FrontendSettings(1, replica_sync=True)
+            settings = FrontendSettings(1)
         elif frontend == "stock-fastokens":
             settings = stock_settings(self.testbed.frontend_cores, flags.stock_settings)
         else:
-            settings = self.testbed.graphtok_settings(flags.replicas, flags.affinity, replica_sync=True)
+            settings = self.testbed.graphtok_settings(flags.replicas, flags.affinity)
         return CapacityRun(
             frontend=frontend,
             context=scenario.context,
@@ -82,4 +88,5 @@ class CapacityPlan:
         if run.frontend == "stock-fastokens" and not self.flags.url:
             for tuned in {"processes", "cache_mib_per_core", "keep_heap"} - self.flags.stock_settings.keys():
                 del values[tuned]
+            del values["replica_sync"]  # it follows from the number of processes
         return values

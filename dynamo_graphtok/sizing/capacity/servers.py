@@ -1,10 +1,12 @@
 """Start a frontend under test on local Dynamo, on the same cores and with the same workers as its rivals."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dynamo_graphtok.errors import InputError
+from dynamo_graphtok.frontend.options import FrontendOptions
 from dynamo_graphtok.local import Cluster, Frontend, Model, Script, ScriptedWorker
 
 from ..errors import SizingError
@@ -14,6 +16,9 @@ from ..results import FrontendSettings
 from ..workload.corpus import load_tokenizer
 
 _SENTENCE = "The test fails because the parser drops the last line, so I will read that function first. "
+_CALL = {"name": "read", "arguments": {"path": "src/parser.py", "reason": _SENTENCE * 4}}
+TOOL_PARSER = "hermes"  # as in the examples; its markers can be written in any vocabulary
+_FIRST_CACHE_TOKENS = 64_000_000  # of a worker whose cache is fitted
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,26 @@ class ServerUnderTest:
             if (status := process.popen.poll()) is not None:
                 raise SizingError(f"{process.name} ended with status {status}\n{process.log_tail()}")
 
-    def play(self, tokenizer: str, tokens: int, mode: WorkerMode, token_ms: float) -> None:
-        """Have the workers answer with up to `tokens` tokens, one every `token_ms`."""
-        sentence = load_tokenizer(tokenizer).encode(_SENTENCE).tolist()
-        ids = (sentence * (tokens // len(sentence) + 1))[:tokens]
-        chunk_delay = mode.interval * token_ms / 1000
+    def play(self, script: Script, kv_cache_tokens: int) -> None:
+        """Have the workers answer with `script`. Their caches grow to hold `kv_cache_tokens` between them."""
         for worker in self.workers:
-            worker.play(Script(ids, mode.interval, chunk_delay=chunk_delay, obeys_interval=mode.obeys))
+            own = kv_cache_tokens // len(self.workers)
+            worker.play(replace(script, kv_cache_tokens=own if own > _FIRST_CACHE_TOKENS else None))
+
+
+def reply_script(
+    tokenizer: str, tokens: int, mode: WorkerMode, token_ms: float, *, calls_tool: bool
+) -> Script:
+    """Write a reply of up to `tokens` tokens, one every `token_ms`. A call is half of a median reply."""
+    encode = load_tokenizer(tokenizer).encode
+    sentence = encode(_SENTENCE).tolist()
+    return Script(
+        (sentence * (tokens // len(sentence) + 1))[:tokens],
+        mode.interval,
+        chunk_delay=mode.interval * token_ms / 1000,
+        obeys_interval=mode.obeys,
+        ending=encode(f"\n<tool_call>\n{json.dumps(_CALL)}\n</tool_call>").tolist() if calls_tool else (),
+    )
 
 
 @dataclass(frozen=True)
@@ -66,9 +84,11 @@ class LocalDeployment:
     model: Model
     cores: Cores
     workers: int
-    kv_cache_tokens: int = 0  # each worker's; with 0 they publish no KV events
+    kv_cache_tokens: int | str = 0  # each worker's, or `FITTED`; with 0 they publish no KV events
     shared_indexer: bool = False
-    with_peer: bool = False  # add a replica that gets no requests, to measure what following the others costs
+    with_peer: bool = (
+        False  # add a frontend that gets no requests, to measure what following the others costs
+    )
 
     @contextlib.contextmanager
     def start(self, frontend: str, settings: FrontendSettings) -> Iterator[ServerUnderTest]:
@@ -77,31 +97,37 @@ class LocalDeployment:
         packed = {} if frontend == "stock" else {"DYN_TOKEN_IDS_AS_BYTES": "1"}
         with Cluster({"DYN_LOG": "warn", **packed}, broker_cpus=self.cores.workers) as cluster:
             router = ["--router-mode", "kv", *["--use-remote-indexer"] * self.shared_indexer]
-            sync = ["--router-replica-sync"]
-            flags = [*router, *sync * settings.replica_sync, "--enable-anthropic-api"]
+            flags = [*router, *["--router-replica-sync"] * settings.replica_sync, "--enable-anthropic-api"]
             started = self._start_frontend(cluster, frontend, settings, flags)
+            cache = _FIRST_CACHE_TOKENS if isinstance(self.kv_cache_tokens, str) else self.kv_cache_tokens
             # One core each keeps a worker's runtime to one thread, which costs the least.
             workers = [
-                cluster.scripted_worker(
-                    self.model, kv_cache_tokens=self.kv_cache_tokens, cpus=cpus, env=KEEP_HEAP
-                )
+                cluster.scripted_worker(self.model, kv_cache_tokens=cache, cpus=cpus, env=KEEP_HEAP)
                 for cpus in _shares(self.cores.workers, self.workers)
             ]
             roles = {
                 "frontend": [each.process.pid for each in started],
                 "workers": [cluster.broker_pid, *(worker.process.pid for worker in workers)],
             }
-            # Stock's router is also ours, so a stock process can stand for an idle replica of either.
-            for role, wanted, own_flags in (
-                ("peer", self.with_peer, [*router, *sync]),
-                ("indexer", self.shared_indexer, ["--router-mode", "kv", "--serve-indexer"]),
-            ):
-                if wanted:
-                    roles[role] = [
-                        cluster.frontend(stock=True, flags=own_flags, cpus=self.cores.workers).process.pid
-                    ]
+            if self.with_peer:
+                roles["peer"] = [self._start_peer(cluster, settings, router).process.pid]
+            if self.shared_indexer:
+                serving = ["--router-mode", "kv", "--serve-indexer"]
+                roles["indexer"] = [
+                    cluster.frontend(stock=True, flags=serving, cpus=self.cores.workers).process.pid
+                ]
             urls = [f"{url}/v1/chat/completions" for each in started for url in each.urls]
             yield ServerUnderTest(urls, roles, cluster, workers)
+
+    def _start_peer(self, cluster: Cluster, settings: FrontendSettings, router: list[str]) -> Frontend:
+        """Start another pod, or one stock process. By default neither hears of other frontends' load."""
+        if not settings.is_pod:
+            return cluster.frontend(stock=True, flags=router, cpus=self.cores.workers)
+        flags = [*router, *(settings.flags or ()), "--graphtok-device", "cpu", "--graphtok-verify-share", "0"]
+        replicas = (
+            min(settings.processes, FrontendOptions.max_replicas) if settings.one_port else settings.processes
+        )
+        return cluster.frontend(replicas=replicas, flags=flags, cpus=self.cores.workers)
 
     def _start_frontend(
         self, cluster: Cluster, frontend: str, settings: FrontendSettings, flags: list[str]

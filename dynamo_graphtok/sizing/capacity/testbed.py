@@ -16,11 +16,12 @@ from ..errors import SizingError
 from ..loadgen.pool import LocustPool, raise_file_limit
 from ..loadgen.target import Target
 from ..loadgen.trials import TrialRunner
-from ..options import FRONTENDS, MAX_CONTEXT, TRACELAB, WorkerMode
+from ..options import FITTED, FRONTENDS, MAX_CONTEXT, TRACELAB, WorkerMode
 from ..results import FrontendSettings, Probe
 from ..workload.distributions import LONGEST_OUTPUT_TOKENS, MEAN_OUTPUT_TOKENS, MEDIAN_OUTPUT_TOKENS
+from ..workload.streams import typical_tokens
 from ..workload.traffic import Traffic
-from .servers import Cores, LocalDeployment, ServerUnderTest
+from .servers import TOOL_PARSER, Cores, LocalDeployment, ServerUnderTest, reply_script
 
 _LOCAL_ONLY = (
     "frontends",
@@ -31,9 +32,11 @@ _LOCAL_ONLY = (
     "generator_cores",
     "chat_template",
     "kv_events",
+    "tool_calls",
     "shared_indexer",
 )
 _URL_PARALLELISM = 8  # assumed of a server whose cores are unknown
+_CACHE_SLACK = 1.5  # for turns that were rewound, and for workers that get more than their share
 
 
 @dataclass(frozen=True)
@@ -78,18 +81,25 @@ class Testbed:
         template = "".join(read_lines(flags.chat_template)) if flags.chat_template else None
         card = {"stream_interval": 1}  # as dynamo.vllm publishes by default
         model = Model(
-            flags.model, flags.tokenizer, 2 * MAX_CONTEXT, chat_template=template, runtime_data=card
+            flags.model,
+            flags.tokenizer,
+            2 * MAX_CONTEXT,
+            TOOL_PARSER if flags.tool_calls else None,
+            chat_template=template,
+            runtime_data=card,
         )
         workers = flags.workers or len(cores.workers)
-        self.local = LocalDeployment(model, cores, workers, flags.kv_events, flags.shared_indexer, flags.peer)
+        self.local = LocalDeployment(
+            model, cores, workers, flags.kv_events or 0, flags.shared_indexer, flags.peer
+        )
 
-    def graphtok_settings(self, replicas: int | None, affinity: str, replica_sync: bool) -> FrontendSettings:
+    def graphtok_settings(self, replicas: int | None, affinity: str) -> FrontendSettings:
         """Run a replica a core, each on its port. With no affinity, leave them to the frontend's one port."""
         return FrontendSettings(
             replicas or self.frontend_cores,
             tuple(self.flags.graphtok_flag),
-            replica_sync=replica_sync,
             one_port=affinity == "none" and not replicas,
+            is_pod=True,
         )
 
     @contextlib.contextmanager
@@ -135,6 +145,7 @@ class LoadedFrontend:
         self._flags, self._parallel, self._remembers = flags, parallel, remembers
         self._scenario: Scenario | None = None
         self._rate = 0.0
+        self._kv_cache_tokens = 0  # of all workers, if their caches are fitted
 
     def wait_ready(self) -> None:
         if self.server.cluster:
@@ -164,9 +175,14 @@ class LoadedFrontend:
         if (scenario := self._scenario) and scenario.workers:
             tokens = tokens or scenario.traffic.output_tokens
             longest = MEDIAN_OUTPUT_TOKENS if isinstance(scenario.context, int) else LONGEST_OUTPUT_TOKENS
-            self.server.play(
-                scenario.traffic.tokenizer, tokens or longest, scenario.workers, scenario.token_ms
+            script = reply_script(
+                scenario.traffic.tokenizer,
+                tokens or longest,
+                scenario.workers,
+                scenario.token_ms,
+                calls_tool=bool(self._flags.tool_calls),
             )
+            self.server.play(script, self._kv_cache_tokens)
             usual = MEAN_OUTPUT_TOKENS if scenario.context == TRACELAB else MEDIAN_OUTPUT_TOKENS
             self.runner.lead_in = (tokens or usual) * scenario.token_ms / 1000
 
@@ -185,6 +201,10 @@ class LoadedFrontend:
         runner.set_live(conversations)
         if not self._remembers or (self._scenario and self._scenario.traffic.cold_share == 1):
             runner.unopened = 0
+        elif self._scenario and self._flags.kv_events == FITTED:
+            needed = _CACHE_SLACK * conversations * typical_tokens(self._scenario.traffic.context_tokens)
+            self._kv_cache_tokens = max(self._kv_cache_tokens, round(needed))
+            self._play(None)
         if not (runner.unopened and limit):
             return None
         with self.short_replies(1):

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from dynamo_graphtok.errors import InputError
 
 from ..results import FrontendSettings
@@ -13,10 +11,11 @@ from ..results import FrontendSettings
 CACHE_MIB_PER_CORE = 2048  # the memory in which a GraphTok replica is meant to hold its conversations
 
 
-def stock_settings(cores: int, given: Mapping[str, Any], replica_sync: bool = True) -> FrontendSettings:
+def stock_settings(cores: int, given: Mapping[str, Any]) -> FrontendSettings:
     """Return the settings that usually suit stock best, with the `given` ones in their place.
 
-    Raises `InputError` if those are unknown or out of range.
+    Several processes report their load to each other, so that they route as one frontend. Raises `InputError`
+    if the settings are unknown or out of range.
     """
     usual = {"processes": max(1, cores // 2), "cache_mib_per_core": 0, "keep_heap": True}
     settings: dict[str, Any] = {**usual, **given}
@@ -27,14 +26,15 @@ def stock_settings(cores: int, given: Mapping[str, Any], replica_sync: bool = Tr
         )
     if not 1 <= settings["processes"] <= cores or settings["cache_mib_per_core"] < 0:
         raise InputError(f"--stock-settings needs 1 to {cores} processes, and a cache of 0 or more")
-    return FrontendSettings(**settings, replica_sync=replica_sync or settings["processes"] > 1)
+    return FrontendSettings(**settings, replica_sync=settings["processes"] > 1)
 
 
 def tune(
     cores: int, fixed: Mapping[str, Any], measure: Callable[[FrontendSettings], float]
 ) -> FrontendSettings:
     """Change one setting at a time, and keep each change that raises the rate that `measure` returns."""
-    best, rate = stock_settings(cores, fixed), functools.cache(measure)
+    best = dict(fixed)
+    rate = functools.cache(measure)
     changes: list[dict[str, Any]] = [
         {"processes": cores},
         {"processes": 1},
@@ -42,7 +42,7 @@ def tune(
         {"cache_mib_per_core": CACHE_MIB_PER_CORE},
     ]
     for change in changes:
-        rival = replace(best, **change)
-        if rival != best and not change.keys() & fixed.keys():
-            best = max(best, rival, key=rate)
-    return best
+        now, changed = stock_settings(cores, best), stock_settings(cores, best | change)
+        if changed != now and not change.keys() & fixed.keys() and rate(now) < rate(changed):
+            best |= change
+    return stock_settings(cores, best)

@@ -29,11 +29,12 @@ _MAX_REPLY_BYTES = 64 << 20
 
 
 class ReplyFacts(NamedTuple):
-    """What the server said about a request. Only GraphTok's frontend sends the last two."""
+    """What the server said about a request. Only GraphTok's frontend names an engine or a hand-over."""
 
     prompt_tokens: int | None = None
     engine: str = ""
     handover: str = ""
+    cached_tokens: int | None = None
 
 
 class _Closed(RequestFailed):
@@ -141,7 +142,7 @@ class Endpoint:
             self._idle.append(connection)
         response.events.finish()
         engine, handover = (str(response.get(f"x-graphtok-{name}", "")) for name in ("engine", "handover"))
-        return ReplyFacts(response.events.prompt_tokens, engine, handover)
+        return ReplyFacts(response.events.prompt_tokens, engine, handover, response.events.cached_tokens)
 
 
 def _has_data(connection: Any) -> bool:

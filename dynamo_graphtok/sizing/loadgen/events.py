@@ -26,6 +26,7 @@ class ReplyEvents:
     def __init__(self) -> None:
         self.has_token = False
         self.prompt_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self._pending = bytearray()
         self._after_cr = self._has_data = self._ended = False
         self._latest: deque[bytearray] = deque(maxlen=_ENDING_EVENTS)
@@ -71,7 +72,7 @@ class ReplyEvents:
         elif data:
             try:
                 self._interpret(orjson.loads(data), data)
-            except (orjson.JSONDecodeError, AttributeError, TypeError):
+            except (orjson.JSONDecodeError, AttributeError, TypeError, ValueError):
                 raise RequestFailed(f"not a reply's event: {excerpt(data)}") from None
 
     def _interpret(self, event: dict[str, Any], data: bytes) -> None:
@@ -93,6 +94,9 @@ class ReplyEvents:
         )
         usage = (event.get("response") or event.get("message") or event).get("usage") or {}
         self.prompt_tokens = sum(usage.get(name) or 0 for name in _PROMPT_TOKENS) or self.prompt_tokens
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        if (cached := details.get("cached_tokens", usage.get("cache_read_input_tokens"))) is not None:
+            self.cached_tokens = int(cached)
 
 
 def excerpt(data: bytes | bytearray) -> str:

@@ -30,6 +30,7 @@ class Sample(NamedTuple):
     api: str = "chat"
     engine: str = ""
     handover: str = ""  # why stock Dynamo served it
+    cached_tokens: int | None = None  # of the prompt, which the worker had
 
     def missed(self, target: float) -> bool:
         return bool(self.error) or self.ttft_s is None or self.ttft_s > target
@@ -50,6 +51,7 @@ def summarize(samples: Sequence[Sample]) -> StepSummary:
     """Count what was sent, what failed, and which engine served it."""
     errors = Counter(sample.error for sample in samples if sample.error)
     tokens = [sample.prompt_tokens for sample in samples if sample.prompt_tokens is not None]
+    cached = [sample.cached_tokens for sample in samples if sample.cached_tokens is not None]
     engines = Counter(sample.engine for sample in samples if sample.engine and not sample.handover)
     handovers = Counter(sample.handover for sample in samples if sample.handover)
     answered = max(1, len(samples) - errors.total())
@@ -60,6 +62,7 @@ def summarize(samples: Sequence[Sample]) -> StepSummary:
         kinds=dict(Counter(sample.kind for sample in samples)),
         request_bytes_mean=round(sum(sample.request_bytes for sample in samples) / max(1, len(samples))),
         prompt_tokens_mean=round(sum(tokens) / len(tokens)) if tokens else None,
+        cached_share=sum(cached) / sum(tokens) if cached and any(tokens) else None,
         apis=dict(Counter(sample.api for sample in samples)),
         engine_shares={engine: count / answered for engine, count in engines.most_common(8)},
         handed_over_share=handovers.total() / answered,

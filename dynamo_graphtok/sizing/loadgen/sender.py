@@ -103,9 +103,8 @@ class Sender:
             stop_waiting()
         times = (due - start, late, ttft, time.monotonic() - due)
         sent = (request.kind, request.conversation, replica, size)
-        self._on_sample(
-            Sample(*times, *sent, facts.prompt_tokens, error, request.api, facts.engine, facts.handover)
-        )
+        said = (facts.engine, facts.handover, facts.cached_tokens)
+        self._on_sample(Sample(*times, *sent, facts.prompt_tokens, error, request.api, *said))
 
 
 def obey(control: Any, on_sample: Callable[[Sample], None]) -> None:

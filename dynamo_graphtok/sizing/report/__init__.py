@@ -22,7 +22,7 @@ def main(args: argparse.Namespace) -> int:
         prices=Prices(**{name: price for name, price in given.items() if price is not None}),
         placeholder_prices=[name for name, price in given.items() if price is None],
         currency=args.currency,
-        whole_gpus=args.gpu_billing == "whole",
+        gpu_billing=args.gpu_billing,
     )
     blocks = sections.build(scenarios, assumptions)
     out = args.out or (args.results[0] if args.results[0].is_dir() else args.results[0].parent)

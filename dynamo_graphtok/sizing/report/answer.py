@@ -20,7 +20,8 @@ def headline(scenario: ScenarioFindings, assumptions: Assumptions) -> str:
         target = seconds(scenario.target)
         return f"At {scenario.name}, no trial has kept the P99 time to first token within {target}."
     best = fleet.orders[0]
-    text = f"For {counted(fleet.gpus, 'GPU')}, run {counted(best.replicas, 'replica')} of {best.finding.name}"
+    many = counted(best.replicas, best.finding.unit)
+    text = f"For {counted(fleet.gpus, 'GPU')}, run {many} of {best.finding.name}"
     if best.cost is not None:
         text += f", at {money(best.cost, assumptions.currency)} an hour"
     if ties := [each.finding.name for each in fleet.ties]:
@@ -70,7 +71,7 @@ def _resources(best: Order) -> str:
     if best.deployments > 1:
         where = f"a spare in each of {number(best.deployments)} separate Dynamo deployments"
     needs = f" In all: {', '.join(parts)}." if parts else ""
-    return f"{counted(best.replicas, 'replica')}, counting headroom for bursts and {where}.{needs}"
+    return f"{counted(best.replicas, best.finding.unit)}, counting headroom for bursts and {where}.{needs}"
 
 
 def _cost(fleet: FleetComparison, assumptions: Assumptions) -> str:

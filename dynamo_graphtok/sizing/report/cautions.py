@@ -11,12 +11,18 @@ from .findings import GENERATOR, WORKERS, Finding, ScenarioFindings
 from .fleet import Assumptions
 
 _SHORT_TRIAL_SECONDS = 60
+_LEAST_CACHED = 0.8  # agents' prompts are about 96% cached
 _UNSTEADY = 0.1  # of noise, which is half the probes' range
 
 
 def _has_too_few_conversations(finding: Finding) -> bool:
     live = finding.passed and (finding.passed.conversations or finding.method.traffic.conversations)
     return bool(live and finding.rate and live < 0.5 * finding.rate * STEP_SECONDS)
+
+
+def _misses_the_cache(finding: Finding) -> bool:
+    share = finding.passed.cached_share if finding.passed and finding.method.kv_cache_tokens else None
+    return share is not None and share < _LEAST_CACHED * (1 - finding.method.traffic.cold_share)
 
 
 def _has_unopened_conversations(finding: Finding) -> bool:
@@ -42,6 +48,7 @@ _DOUBTS: dict[str, Callable[[Finding], object]] = {
     "Far fewer conversations were live than agents keep at that rate, which flatters caches": (
         _has_too_few_conversations
     ),
+    "The workers had far fewer tokens cached than with agents, which adds KV events": _misses_the_cache,
     "A trial passed above saturation, which cannot last, so the saturated rate counts": (
         lambda f: f.passed and f.passed.rate > 1.01 * (f.saturated or math.inf)
     ),

@@ -68,7 +68,7 @@ def costs(scenarios: Sequence[ScenarioFindings]) -> Iterator[Block]:
     if rows:
         yield Paragraph(
             "Measured CPU time of the frontend and its child processes, at saturation; stock with "
-            "fastokens gets its figure from tuning if that was lower. A peer is a replica that only "
+            "fastokens gets its figure from tuning if that was lower. A peer is a replica or pod that only "
             "follows the others. Memory and GPU use are those of the highest pass; memory is the sum of "
             "resident sizes, caches included.",
             "note",
@@ -139,7 +139,8 @@ def method(scenarios: Sequence[ScenarioFindings]) -> Iterator[Block]:
             live = step.conversations or finding.method.traffic.conversations
             shares = {**step.engine_shares, "handed over": step.handed_over_share}
             engines = ", ".join(f"{name} {percent(share)}" for name, share in shares.items() if share)
-            figures = map(number, (finding.cores, step.prompt_tokens_mean, live))
+            figures = [*map(number, (finding.cores, step.prompt_tokens_mean, live))]
+            figures.append(UNKNOWN if step.cached_share is None else percent(step.cached_share))
             rows.append(
                 [
                     scenario.name,
@@ -150,7 +151,16 @@ def method(scenarios: Sequence[ScenarioFindings]) -> Iterator[Block]:
                 ]
             )
     yield Table(
-        ["Traffic", "Frontend", "Settings", "Cores", "Mean prompt tokens", "Live conversations", "Served by"],
+        [
+            "Traffic",
+            "Frontend",
+            "Settings",
+            "Cores",
+            "Mean prompt tokens",
+            "Live conversations",
+            "Cached",
+            "Served by",
+        ],
         rows,
     )
 
@@ -162,13 +172,16 @@ def _facts(run: CapacityRun) -> list[str]:
     else:
         locust = f"{counted(how.generator_cores or 0, 'core')} more"
         chunks = f"{counted(run.stream_interval or 1, 'token')} a chunk"
-        events = f"the KV events of {number(how.kv_cache_tokens)} cached tokens each"
+        events = "the KV events of caches that hold the live conversations"
+        if isinstance(how.kv_cache_tokens, int):
+            events = f"the KV events of {number(how.kv_cache_tokens)} cached tokens each"
+        tools = "a tool call in each reply" if how.tool_calls else "no tool parser"
         server = (
             f"Server: Dynamo on loopback, with the KV router{' and a shared indexer' * how.shared_indexer}. "
             f"{counted(how.workers, 'scripted worker')} on {counted(how.worker_cores or 0, 'core')} made a "
             f"token every {how.token_ms or 0:g} ms and sent "
             f"{chunks}{' unless asked for more, as vLLM does' * run.obeys_interval}, with "
-            f"{events if how.kv_cache_tokens else 'no KV events'} and no tool parser. Locust had "
+            f"{events if how.kv_cache_tokens else 'no KV events'} and {tools}. Locust had "
             f"{'the same cores' if how.workers_share_generator_cores else locust}."
         )
     if traffic.requests:

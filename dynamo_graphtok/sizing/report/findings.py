@@ -7,7 +7,7 @@ from typing import Any
 
 from ..capacity import search
 from ..loadgen.samples import allowed_misses
-from ..options import RIVAL
+from ..options import FITTED, RIVAL
 from ..results import (
     INVALID,
     CapacityRun,
@@ -22,6 +22,9 @@ _SLOWED = 1.15
 _WIDE_GAP = 1.25
 _FULL = 0.8  # of a group's cores, over a trial that has lulls
 _LEAST_NOISE, _ASSUMED_NOISE = 0.02, 0.05
+# What an engine on an H100 loses each time that its GPU turns to another process and back.
+_TURN_SECONDS = 0.35e-3
+_POD_TURNS = 333  # a second, at the most: a busy pod's requests gather for 3 ms
 
 
 class Finding:
@@ -32,7 +35,9 @@ class Finding:
         self.name = frontend_name(run.frontend)
         self.passed, self.failed = search.bracket(run.trials)
         self.rate, self.saturated = search.capacity(run), search.saturated_rate(run)
-        self.cores, self.processes = run.method.frontend_cores, run.settings.processes
+        self.cores = run.method.frontend_cores
+        # What a fleet has many of, and how many of those were measured.
+        self.unit, self.units = ("pod", 1) if run.settings.is_pod else ("replica", run.settings.processes)
         usage = self.passed.usage if self.passed else StepUsage()
         self.memory_gib = usage.frontend.memory_mib / 1024 if usage.frontend else None
         self.gpu = usage.gpu
@@ -51,6 +56,23 @@ class Finding:
         if not self.gpu:
             return float(self.uses_gpu)
         return max(self.gpu.busy, self.gpu.memory_mib / self.gpu.total_mib)
+
+    @property
+    def engine_share(self) -> float:
+        """The share of its GPU that an engine loses to the frontend, which is more than the frontend uses."""
+        if not (self.gpu and self.rate):
+            return self.gpu_share
+        if self.run.settings.is_pod:
+            return max(self.gpu_share, self.gpu.busy + min(self.rate, _POD_TURNS) * _TURN_SECONDS)
+        return max(self.gpu_share, self.rate * _TURN_SECONDS)
+
+    @property
+    def indexed_tokens(self) -> float:
+        """The tokens that each KV index held at the highest pass, if the workers' caches were fitted."""
+        if not (step := self.passed) or self.method.kv_cache_tokens != FITTED or self.method.shared_indexer:
+            return 0
+        cached = (step.prompt_tokens_mean or 0) * (step.cached_share or 0)
+        return ((step.conversations or 0) - (step.unopened or 0)) * cached
 
     @property
     def is_at_saturation(self) -> bool:
@@ -227,6 +249,7 @@ class ScenarioFindings:
             "cpu_ms_per_peer_request": finding.bystander_ms("peer"),
             "memory_gib": finding.memory_gib,
             "gpu_share": finding.gpu_share,
+            "engine_share": finding.engine_share,
             "binds": finding.binds,
             "run": finding.run,
         }

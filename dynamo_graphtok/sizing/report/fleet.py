@@ -1,7 +1,7 @@
 """Scale one host's measurements up to a fleet and its bill. Every figure here is extrapolated.
 
-Replicas do not simply add up. Each one follows the load of every request in its Dynamo deployment, and
-indexes the KV cache of every worker there. So a large fleet is split into several deployments.
+Here a replica is a whole pod of GraphTok's, or one process of stock's. Replicas do not simply add up: each
+one indexes the KV cache of every worker in its Dynamo deployment. So a large fleet is split into several.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ class Assumptions:
     prices: Prices
     placeholder_prices: list[str]
     currency: str
-    whole_gpus: bool
+    gpu_billing: str  # "share", "slice" or "whole"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _peer_load(finding: Finding) -> float:
     if not (finding.cores and finding.rate and (peer_ms := finding.bystander_ms("peer"))):
         return 0.0
     # Following a request cannot cost more than serving it, whatever a noisy measurement says.
-    return min(peer_ms / 1000 / (finding.cores / finding.processes), 0.5 / finding.rate)
+    return min(peer_ms / 1000 / (finding.cores / finding.units), 0.5 / finding.rate)
 
 
 def deployment_limit(finding: Finding) -> float:
@@ -86,7 +86,7 @@ def _replica_rate(finding: Finding, deployment_rate: float) -> float:
     """
     measured, peer_load = finding.rate or 0, _peer_load(finding)
     left = (1 - peer_load * max(deployment_rate, measured)) / (1 - peer_load * measured)
-    return measured / finding.processes * left
+    return measured / finding.units * left
 
 
 def order(finding: Finding, gpus: int, assumptions: Assumptions) -> Order | None:
@@ -101,15 +101,16 @@ def order(finding: Finding, gpus: int, assumptions: Assumptions) -> Order | None
     deployments = max(1, math.ceil(peak / deployment_limit(finding)))
     needed = peak / deployments / _replica_rate(finding, peak / deployments)
     replicas = deployments * (math.ceil(needed - 1e-9) + 1)
-    scale = replicas / finding.processes
+    scale = replicas / finding.units
     indexes = deployments if finding.method.shared_indexer else replicas
-    index_gib = indexes * gpus / deployments * assumptions.kv_tokens_per_gpu * INDEX_BYTES_PER_TOKEN / 2**30
-    memory = finding.memory_gib and finding.memory_gib * scale + index_gib
-    share = finding.gpu_share * scale
-    share = math.ceil(share) if assumptions.whole_gpus else share
+    # The fleet's index takes the place of the one that was measured.
+    indexed = indexes * (gpus / deployments * assumptions.kv_tokens_per_gpu - finding.indexed_tokens)
+    memory = finding.memory_gib and finding.memory_gib * scale + indexed * INDEX_BYTES_PER_TOKEN / 2**30
+    share = scale * (finding.engine_share if assumptions.gpu_billing == "share" else finding.gpu_share)
+    share = math.ceil(share) if assumptions.gpu_billing == "whole" else share
     cores = cost = None
     if finding.cores:
-        size, prices = finding.cores / finding.processes, assumptions.prices
+        size, prices = finding.cores / finding.units, assumptions.prices
         cores = replicas * min(size, math.ceil(needed * size))
         cores += deployments * math.ceil(peak / deployments * (finding.bystander_ms("indexer") or 0) / 1000)
         cost = cores * prices.core + (memory or 0) * prices.memory + share * prices.gpu

@@ -12,7 +12,12 @@ from .formats import UNKNOWN, counted, held, lead, money, number, percent
 
 _RATES_PER_GPU = (0.5, 1.5, 4.0, 9.25)
 _COLD_SHARES = (0.0, 0.05, 0.2, 1.0)
-_ORDER_COLUMNS = ["Deployments", "Replicas", "Cores", "Memory GiB", "GPU share", "Cost an hour"]
+_ORDER_COLUMNS = ["Deployments", "Replicas or pods", "Cores", "Memory GiB", "GPU share", "Cost an hour"]
+_BILLING = {
+    "share": "what they cost the engines whose GPUs they share",
+    "slice": "the slice of a GPU that they use, by time or memory",
+    "whole": "whole GPUs",
+}
 
 
 def build(scenarios: Sequence[ScenarioFindings], assumptions: Assumptions) -> list[Block]:
@@ -74,15 +79,12 @@ def _fleets(scenario: ScenarioFindings, assumptions: Assumptions) -> Iterator[Bl
     yield from map(
         Paragraph, filter(None, [_split(chosen, assumptions), _gpu_verdict(scenario, assumptions)])
     )
-    billing = (
-        "whole GPUs" if assumptions.whole_gpus else "the share of a GPU that they use, by time or memory"
-    )
     yield Paragraph(
-        f"At {scenario.name}. Replicas are of the measured size, with {assumptions.headroom:.0%} headroom "
+        f"At {scenario.name}. Each is of the measured size, with {assumptions.headroom:.0%} headroom "
         "and a spare in each deployment. Memory includes an index of "
         f"{number(assumptions.kv_tokens_per_gpu)} cached tokens a GPU. An hour costs "
         f"{money(prices.core, currency)} a core, {money(prices.memory, currency)} a GiB and "
-        f"{money(prices.gpu, currency)} a GPU, and frontends pay for {billing}.",
+        f"{money(prices.gpu, currency)} a GPU, and frontends pay for {_BILLING[assumptions.gpu_billing]}.",
         "note",
     )
 
@@ -92,10 +94,10 @@ def _split(finding: Finding, assumptions: Assumptions) -> str | None:
         return None
     gpus = limit / (1 + assumptions.headroom) / assumptions.rate_per_gpu
     return (
-        f"Split a deployment of {finding.name} at about {counted(max(1, round(gpus)), 'GPU')}. Each replica "
-        f"spends {number(finding.bystander_ms('peer'))} ms on every request that the others serve, and "
-        f"beyond that size this takes over {percent(PEER_SHARE)} of its CPU. Give each deployment its own "
-        "workers and conversations."
+        f"Split a deployment of {finding.name} at about {counted(max(1, round(gpus)), 'GPU')}. Each "
+        f"{finding.unit} spends {number(finding.bystander_ms('peer'))} ms on every request that the others "
+        f"serve, and beyond that size this takes over {percent(PEER_SHARE)} of its CPU. Give each deployment "
+        "its own workers and conversations."
     )
 
 
@@ -137,7 +139,7 @@ def _sensitivity(scenario: ScenarioFindings, assumptions: Assumptions) -> Iterat
     if not (holding := [finding for finding in scenario.findings if finding.rate]):
         return
     yield Paragraph(
-        f"Extrapolated: replicas and hourly cost for {counted(assumptions.gpus, 'GPU')}, at "
+        f"Extrapolated: replicas or pods, and hourly cost for {counted(assumptions.gpus, 'GPU')}, at "
         f"{scenario.name}. 9.25 is all of BurstGPT's busiest hour, mostly short requests; on long agent "
         "steps a GPU may take only 0.5 to 1.5.",
         "note",

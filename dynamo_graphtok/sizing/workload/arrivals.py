@@ -26,7 +26,7 @@ class TraceReplay:
         if start is None:
             before = np.concatenate([[0], np.cumsum(counts)])
             start = float(times[np.argmax(before[np.searchsorted(times, times + duration)] - before[:-1])])
-        length = times[-1] + self.trace.tick
+        length = times[-1] + self.trace.tick if self.trace.tick else math.floor(times[-1]) + 1
         laps = math.ceil((start + duration) / length)
         times = (times + length * np.arange(laps)[:, None]).ravel() - start
         inside = (times >= 0) & (times < duration)
@@ -54,9 +54,10 @@ def describe(pattern: Pattern, duration: float) -> str:
     if isinstance(pattern, str):
         return pattern
     start, _, counts = pattern.window(duration)
+    tick = pattern.trace.tick
     return (
         f"{pattern.trace.name} from {start:g} s ({counts.sum():.0f} requests), counts multiplied to reach "
-        f"the rate and spread over ticks of {pattern.trace.tick:g} s"
+        f"the rate and {f'spread over ticks of {tick:g} s' if tick else 'sent at their own times'}"
     )
 
 
@@ -71,7 +72,7 @@ def due_times(pattern: Pattern, rate: float, duration: float, seed: int) -> np.n
     if isinstance(pattern, TraceReplay):
         _, times, weights = pattern.window(duration)
         widths = np.minimum(pattern.trace.tick, duration - times)
-        weights = weights * widths
+        weights = weights * widths if pattern.trace.tick else weights
     else:
         ticks = 1 if pattern == "poisson" else math.ceil(duration / BURSTS["tick_seconds"])
         widths = np.full(ticks, duration / ticks)

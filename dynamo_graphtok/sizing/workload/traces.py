@@ -14,8 +14,7 @@ import numpy as np
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.inputs.files import read_lines, read_objects
 
-# Neither trace's timestamps are finer than this, so requests are spread over it.
-_BURSTGPT_TICK, _MOONCAKE_TICK = 1.0, 3.0
+_MOONCAKE_TICK = 3.0  # its timestamps come in clumps this far apart, give or take a millisecond
 _HEADER_LINES = 20  # a spreadsheet may put a title above the header
 _TIME_COLUMNS = ("timestamp", "offset_s")
 _COUNT_COLUMN = re.compile(r"(n(um)?[ _]?)?(requests|reqs)|(req(uest)?s?[ _]?)?counts?|[rq]ps|rate")
@@ -28,7 +27,10 @@ _Row = tuple[str, str, str | None]  # its place, its time, and its count if the 
 
 @dataclass(frozen=True)
 class Trace:
-    """`counts[i]` requests arrived in the `tick` seconds from `times[i]`. Times rise from 0."""
+    """`counts[i]` requests arrived in the `tick` seconds from `times[i]`. Times rise from 0.
+
+    The tick is 0 for timestamps that are finer than a second.
+    """
 
     name: str
     times: np.ndarray
@@ -41,17 +43,17 @@ def read(path: Path) -> Trace:
     first = next((line.lstrip() for line in read_lines(path) if line.strip()), "")
     try:
         if first.startswith(("{", "[")):
-            return _trace(path, _json_rows(path), ",", 1000, _MOONCAKE_TICK)
+            return _trace(path, _json_rows(path), ",", 1000)
         lines = read_lines(path)
         header_line, delimiter, names = _header(path, lines)
         rows = _table_rows(path, lines, header_line, delimiter, names)
-        return _trace(path, rows, ",." if delimiter == ";" else ",", 1, _BURSTGPT_TICK)
+        return _trace(path, rows, ",." if delimiter == ";" else ",", 1)
     except csv.Error as error:
         raise InputError(f"{path} is not a table: {error}") from None
 
 
-def _trace(path: Path, rows: Iterator[_Row], grouping: str, per_second: float, tick: float) -> Trace:
-    """Add up rows. `per_second` and `tick` apply to times that are neither dates nor Unix times."""
+def _trace(path: Path, rows: Iterator[_Row], grouping: str, per_second: float) -> Trace:
+    """Add up rows. `per_second` applies to times that are neither dates nor Unix times."""
     weights: defaultdict[float, float] = defaultdict(float)
     kind, has_counts = "", False
     for place, stamp, count in rows:
@@ -63,10 +65,11 @@ def _trace(path: Path, rows: Iterator[_Row], grouping: str, per_second: float, t
     if not any(weights.values()):
         raise InputError(f"{path} holds no requests")
     stamps = sorted(weights)
+    may_be_mooncake = per_second == 1000 and kind == "a number" and stamps[0] < _UNIX_SECONDS
     if kind != "a number":
-        per_second, tick = 1, _BURSTGPT_TICK
+        per_second = 1
     elif stamps[0] >= _UNIX_SECONDS:
-        per_second, tick = 1000 ** int(np.log10(stamps[0] / _UNIX_SECONDS) // 3), _BURSTGPT_TICK
+        per_second = 1000 ** int(np.log10(stamps[0] / _UNIX_SECONDS) // 3)
     times = np.round((np.array(stamps) - stamps[0]) / per_second, 6)
     if times[-1] > _LONGEST_SECONDS:
         raise InputError(
@@ -74,6 +77,10 @@ def _trace(path: Path, rows: Iterator[_Row], grouping: str, per_second: float, t
         )
     if has_counts:
         tick = float(min(filter(None, np.diff(times)), default=1))
+    elif may_be_mooncake and np.allclose(times, np.round(times / _MOONCAKE_TICK) * _MOONCAKE_TICK, 0, 0.01):
+        tick = _MOONCAKE_TICK
+    else:
+        tick = 0.0 if (times % 1).any() else 1.0
     return Trace(path.name, times, np.array([weights[stamp] for stamp in stamps], float), tick)
 
 

@@ -3,19 +3,25 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
+import tokenizers
 from msgspec.structs import asdict, replace
 
 from dynamo_graphtok.local import ClusterError
+from dynamo_graphtok.local.playback import make_chunks
 from dynamo_graphtok.machine import gpu_use
 from dynamo_graphtok.paths import data_folder
 from dynamo_graphtok.sizing import results
-from dynamo_graphtok.sizing.capacity import testbed
+from dynamo_graphtok.sizing.capacity import servers, testbed
 from dynamo_graphtok.sizing.loadgen import samples, usage
+from dynamo_graphtok.sizing.options import VLLM_WORKERS
 from dynamo_graphtok.sizing.wording import scenario_name
 from dynamo_graphtok.sizing.workload import streams
+from dynamo_graphtok.sizing.workload.traffic import Traffic
 from tests.sizing.server import END, TOKEN
 from tests.support.families import CASES, folder
 
@@ -77,8 +83,8 @@ def test_local_dynamo_compares_frontends(graphtok, tmp_path):
         "--chat-template",
         data_folder("load") / "gpt2.jinja",
     ]
-    command += ["--frontends", "graphtok-cpu", "stock-fastokens", "--frontend-cores", 1, "--replicas", 2]
-    command += ["--stock-settings", '{"keep_heap": true, "cache_mib_per_core": 64}', "--kv-events", "20k"]
+    command += ["--frontends", "graphtok-cpu", "stock-fastokens", "--frontend-cores", 1]
+    command += ["--stock-settings", '{"keep_heap": true, "cache_mib_per_core": 64}']
     command += ["--workers", 2, "--processes", 2, "--token-ms", 1, "--probe", 0.5, "--probes", 1]
     command += ["--start-rate", 10, "--max-trials", 1, "--timeout", 120, *QUICK]
     assert graphtok(*command, "--out", tmp_path) == 0
@@ -91,12 +97,37 @@ def test_local_dynamo_compares_frontends(graphtok, tmp_path):
         assert (trial.verdict, trial.requests, trial.errors) == ("pass", 5, 0)
         assert trial.prompt_tokens_mean == pytest.approx(2000, rel=0.2)
         assert sum(trial.engine_shares.values()) == pytest.approx(1 if run is runs[0] else 0)
-        assert run.obeys_interval and run.settings.replica_sync and run.method.kv_cache_tokens == 20_000
+        assert run.obeys_interval and not run.settings.replica_sync and run.method.traffic.affinity == "none"
+        assert (run.method.kv_cache_tokens, run.method.tool_calls) == ("fitted", True)
+        assert run.settings.one_port == run.settings.is_pod == (run is runs[0])
+        assert run.cold.cached_share < 0.5 < run.saturation.cached_share
         assert run.cold.kinds.keys() == {"cold start"} and run.saturation.cpu_ms > 0
         used = trial.usage
         assert all(use.memory_mib > 20 for use in (used.frontend, used.workers, used.generator, used.peer))
     assert graphtok("report", tmp_path) == 0
     assert "For 1,000 GPUs, run" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("max_tokens", [214, 3000])
+def test_a_scripted_reply_of_any_length_ends_in_a_whole_call(max_tokens):
+    script = servers.reply_script(str(folder("gpt2")), 3000, VLLM_WORKERS, 5, calls_tool=True)
+    chunks = make_chunks(script, 10, 0, max_tokens)
+    ids = [token for chunk in chunks for token in chunk["token_ids"]]
+    assert (len(ids), chunks[-1]["finish_reason"]) == (max_tokens, "stop")
+    text = tokenizers.Tokenizer.from_file(str(folder("gpt2") / "tokenizer.json")).decode(ids)
+    prose, call = text.removesuffix("</tool_call>").split("<tool_call>")
+    assert prose.startswith("The test fails") and json.loads(call)["name"] == "read"
+
+
+def test_fitted_caches_grow_with_the_live_conversations():
+    played = []
+    server = servers.ServerUnderTest([], workers=[SimpleNamespace(play=played.append)] * 2)
+    flags = SimpleNamespace(kv_events="fitted", tool_calls=False, warm_up=0, url=None, header=[], timeout=1)
+    frontend = testbed.LoadedFrontend(flags, server, MagicMock(), 1, remembers=True)
+    frontend.set_up(testbed.Scenario(Traffic("m", str(folder("gpt2")), 100_000, None), VLLM_WORKERS))
+    for live in (16, 4000, 3000):
+        frontend.make_live(live)
+    assert [script.kv_cache_tokens for script in played[::2]] == [None, None, 300_000_000, 300_000_000]
 
 
 class FakeFrontend:
@@ -182,8 +213,9 @@ def test_stock_is_tuned_for_each_context_and_variants_run_at_the_first(faked, tm
     assert [entry.context for entry in found.tuning] == [2000] * 3 + [3000] * 3
 
 
-def test_results_of_format_1_are_never_written_over(faked, tmp_path, capsys):
-    old = (CASES / "format1/capacity.json").read_bytes()
+@pytest.mark.parametrize("name", ["format1", "format2"])
+def test_results_of_an_earlier_format_are_never_written_over(faked, tmp_path, capsys, name):
+    old = (CASES / name / "capacity.json").read_bytes()
     (tmp_path / "capacity.json").write_bytes(old)
     assert faked() == (2, []) and "use another --out" in capsys.readouterr().err
     assert (tmp_path / "capacity.json").read_bytes() == old

@@ -89,7 +89,9 @@ RIVALS = [run("stock-fastokens", 400), run("graphtok-gpu", 800)]
 
 
 def test_a_fleet_is_sized_and_priced(report):
-    _, text, (scenario,) = report(RIVALS, *PRICES, "--gpu-price", 2, "--fleets", 1, 1000)
+    _, text, (scenario,) = report(
+        RIVALS, *PRICES, "--gpu-price", 2, "--fleets", 1, 1000, "--gpu-billing", "slice"
+    )
     ours = scenario["frontends"][0]
     assert (ours["highest_pass_rps"], ours["lowest_failure_rps"], ours["gpus_fed"]) == (800, 840, 80)
     small, large = scenario["fleets"]
@@ -118,6 +120,38 @@ def test_a_fleet_is_sized_and_priced(report):
     assert "the cheapest from 5 GPUs up" in text
 
 
+def as_pod(stored):
+    return stored | {"settings": {"processes": 8, "one_port": True, "is_pod": True}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "billing", "gpus"),
+    [
+        (run("graphtok-gpu", 800), "share", 126 / 8 * 800 * 0.35e-3),  # a turn of the GPU for each request
+        (as_pod(run("graphtok-gpu", 800)), "share", 17 * (0.05 + 333 * 0.35e-3)),  # and for each round
+        (as_pod(run("graphtok-gpu", 800)), "slice", 17 * 0.1),
+        (as_pod(run("graphtok-gpu", 800)), "whole", 2),
+    ],
+)
+def test_a_shared_gpu_is_charged_at_what_it_costs_the_engine(report, stored, billing, gpus):
+    (scenario,) = report([stored], *PRICES, "--fleets", 1000, "--gpu-billing", billing)[2]
+    assert scenario["fleets"][0]["orders"][0]["gpus"] == pytest.approx(gpus)
+
+
+def test_a_pod_is_scaled_whole_and_has_one_index_of_the_fleets_size(report):
+    pod = as_pod(run("graphtok-cpu", 800))
+    pod["saturation"]["usage"]["peer"] = {"cpu_ms_per_request": 0.1, "cores_busy": 0.08, "memory_mib": 99}
+    pod["method"]["kv_cache_tokens"] = "fitted"
+    pod["trials"][1] |= {"conversations": 20_000, "cached_share": 0.96}
+    _, text, (scenario,) = report([pod], *PRICES, "--fleets", 990, "--kv-tokens-per-gpu", "2M")
+    (order,) = scenario["fleets"][0]["orders"]
+    # Following 12,375 req/s takes 15% of a pod's eight cores, which leaves it 683 of its own.
+    assert (order["deployments"], order["replicas"], order["cores"]) == (1, 19 + 1, 160)
+    indexed = 990 * 2e6 - 20_000 * 125_000 * 0.96
+    assert order["memory_gib"] == pytest.approx(20 * (8 + indexed * INDEX_BYTES_PER_TOKEN / 2**30))
+    assert "run 20 pods of GraphTok on the CPU" in text
+
+
 def test_the_first_screen_is_for_the_given_fleet_and_has_the_one_open_chart(report):
     page = report(RIVALS, "--gpus", 48)[0]
     unfolded = page.split("<details>")[0]
@@ -140,7 +174,7 @@ def test_a_coarse_search_gives_a_range_and_the_least_lead(report, coarse, row):
     failure, success = runs[coarse]["trials"]
     failure["rate"] = 1.6 * success["rate"]
     runs[coarse]["saturation"]["rate"] = 2 * success["rate"]
-    text = report(runs)[1]
+    text = report(runs, "--gpu-billing", "slice")[1]
     assert row in text and "holds at least" in text and "over 25% between the pass and the failure" in text
     bills = re.search(r"\*\*Cost\.\*\* (.*) a month.* Stock with fastokens would cost (.*)\.", text).groups()
     assert [bill.endswith(" or less") for bill in bills] == [coarse == 1, coarse == 0]
@@ -259,7 +293,7 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(report):
     [
         ("{", "not JSON"),
         ("[]", "not written by"),
-        ('{"format": 3, "kind": "capacity"}', "has format 3"),
+        ('{"format": 4, "kind": "capacity"}', "has format 4"),
         ('{"format": 1, "kind": "capacity", "runs": [{}]}', "damaged"),
         ('{"format": 1, "kind": "capacity", "runs": []}', "no run"),
     ],
@@ -298,13 +332,13 @@ def test_real_results_of_format_1_open_with_no_extra_installed(tmp_path):
     assert "A tie: GraphTok on the CPU and stock Dynamo" in (tmp_path / "report.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["capacity.json", "result.json"])
-def test_every_value_of_format_1_is_kept(name):
+@pytest.mark.parametrize("name", ["format1/capacity.json", "format1/result.json", "format2/capacity.json"])
+def test_every_value_of_an_earlier_format_is_kept(name):
     def values(tree, path=()):
         if not isinstance(tree, dict | list):
             return {(path, tree)}
         branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
         return {each for key, branch in branches for each in values(branch, (*path, key))}
 
-    stored = values(json.loads((CASES / "format1" / name).read_text()))
-    assert len(stored) > 50 and stored <= values(json.loads(encode(results.read(CASES / "format1" / name))))
+    stored = values(json.loads((CASES / name).read_text()))
+    assert len(stored) > 50 and stored <= values(json.loads(encode(results.read(CASES / name))))

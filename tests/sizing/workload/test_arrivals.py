@@ -31,7 +31,7 @@ def read(tmp_path, text, name="trace.csv"):
 @pytest.mark.parametrize("text", [CLEAN, *SAVED.values()], ids=["clean", *SAVED])
 def test_a_spreadsheets_trace_reads_like_a_clean_one(tmp_path, text):
     trace = read(tmp_path, text)
-    assert (trace.times.tolist(), trace.counts.tolist(), trace.tick) == ([0, 7.5], [2, 1], 1)
+    assert (trace.times.tolist(), trace.counts.tolist(), trace.tick) == ([0, 7.5], [2, 1], 0)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("t.csv.xz", lzma), ("t.csv.gz", gzip)])
@@ -54,14 +54,17 @@ def test_mooncake_is_in_milliseconds_and_counts_are_in_bins(tmp_path):
     ("text", "times", "counts", "tick"),
     [
         ((CASES / "traces/trace_counts_ignored.csv").read_text(), [0, 1, 2, 3], [500, 20, 20, 20], 1),
-        ((CASES / "traces/trace_epoch_ms.csv").read_text(), [0, 0.4, 1.3], [1, 1, 1], 1),
+        ((CASES / "traces/trace_epoch_ms.csv").read_text(), [0, 0.4, 1.3], [1, 1, 1], 0),
         ((CASES / "traces/trace_iso_timestamps.csv").read_text(), [0, 1], [1, 1], 1),
-        ("timestamp\n1796119200.5\n1796119202\n", [0, 1.5], [1, 1], 1),
+        ("timestamp\n1796119200.5\n1796119202\n", [0, 1.5], [1, 1], 0),
         ("timestamp\n1796119200000000\n1796119202000000\n", [0, 2], [1, 1], 1),
         ("timestamp\n1796119200000000000\n1796119202000000000\n", [0, 2], [1, 1], 1),
         ("Timestamp;Count\n2026-12-01 10:00;7\n2026-12-01 10:01:00;9\n", [0, 60], [7, 9], 60),
-        ("timestamp\n2026-12-01T11:00:00.25+01:00\n2026-12-01 10:00:02 UTC\n", [0, 1.75], [1, 1], 1),
+        ("timestamp\n2026-12-01T11:00:00.25+01:00\n2026-12-01 10:00:02 UTC\n", [0, 1.75], [1, 1], 0),
         ("timestamp,rps\n1796119200000,0.5\n1796119205000,2\n", [0, 5], [0.5, 2], 5),
+        ('{"timestamp": 0}\n{"timestamp": 5999}', [0, 5.999], [1, 1], 3),
+        ('{"timestamp": 0}\n{"timestamp": 250}', [0, 0.25], [1, 1], 0),
+        ('{"timestamp": 0}\n{"timestamp": 1000}', [0, 1], [1, 1], 1),
         ('{"timestamp": 1796119200}\n{"timestamp": 1796119204}', [0, 4], [1, 1], 1),
         ('[{"timestamp": "2026-12-01T10:00:00Z", "requests": 3}]', [0], [3], 1),
     ],
@@ -135,6 +138,15 @@ def test_a_replay_keeps_the_shape_of_the_busiest_stretch(tmp_path):
     assert "from 5 s (40 requests), counts multiplied" in arrivals.describe(
         arrivals.TraceReplay(trace, None), 10
     )
+
+
+def test_timestamps_finer_than_a_second_are_replayed_as_they_are(tmp_path):
+    times = [0, 0.001, 0.001, 0.02, 0.75, 1.5]
+    text = "timestamp\n" + "".join(f"{1796119200 + each:.3f}\n" for each in times)
+    replay = arrivals.TraceReplay(read(tmp_path, text), 0)
+    assert arrivals.due_times(replay, 3, 2, seed=0).tolist() == times
+    assert arrivals.due_times(replay, 3, 4, seed=0).tolist() == [*times, *(2 + each for each in times)]
+    assert arrivals.due_times(replay, 6, 2, seed=0).tolist() == sorted(times * 2)
 
 
 def test_a_stretch_with_no_requests_and_a_huge_run_are_refused(tmp_path):
