@@ -13,16 +13,6 @@ from tests.support.pair import CHAT, QUIET, ask
 
 FILES = (CASES / name for name in ("agent_faults.jsonl", "session_faults.jsonl"))
 FAULTS = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
-PENDING = {
-    "continued-answer-as-reasoning",
-    "mistral-answer-without-think",
-    "mistral-think-by-default",
-    "gemma-thought-with-thinking-off",
-    "open-think-with-thinking-off",
-    "harmony-bare-recipient",
-    "harmony-broken-header",
-    "near-miss-call",
-}
 MODELS = list({json.dumps(fault["model"]): fault["model"] for fault in FAULTS}.values())
 
 
@@ -56,8 +46,6 @@ def rig(tmp_path_factory):
 @pytest.mark.parametrize("fault", FAULTS, ids=[fault["kind"] for fault in FAULTS])
 def test_the_right_value(rig, fault):
     (worker, port), model, expect, path = rig, fault["model"], fault["expect"], fault.get("path", CHAT)
-    if fault["kind"] in PENDING:
-        pytest.xfail("not fixed yet")
     worker.forget()
     worker.play(Script(expected(model["family"], fault.get("reply", "Done.")), tokens_per_chunk=1))
     answer = ask(port, path, {"model": str(MODELS.index(model)), **fault["body"], "stream": True})
@@ -78,5 +66,7 @@ def test_the_right_value(rig, fault):
         (reply["finish"],) = reply["finish"]
     elif path == "/v1/completions":
         reply["content"] = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+    if fault["body"].get("continue_final_message"):  # the case leaves out the space that joins the two texts
+        reply["content"] = reply["content"].removeprefix(" ")
     wanted = expect.keys() - {"status", "prompt", "prompt_has", "prompt_lacks"}
     assert {name: reply[name] for name in wanted} == {name: expect[name] for name in wanted}

@@ -5,7 +5,6 @@ import urllib.error
 import urllib.request
 
 _UNSTABLE_KEYS = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "sequence_number"}
-_UNSTABLE_KEYS |= {"cache_write_tokens"}  # stock lacks it
 
 
 def open_request(url, body=None, headers=None):
@@ -40,28 +39,11 @@ def fold_chunks(chunks):
             reply["reasoning"] += delta.get("reasoning_content") or ""
             reply["content"] += delta.get("content") or ""
             for call in delta.get("tool_calls") or ():
+                name, earlier = (call["function"]["name"], "") if "id" in call else reply["calls"].pop()
                 assert call["index"] == len(reply["calls"])
-                reply["calls"].append((call["function"]["name"], call["function"]["arguments"]))
+                reply["calls"].append((name, earlier + call["function"]["arguments"]))
             reply["finish"] += filter(None, [choice["finish_reason"]])
     return reply
-
-
-def fold_events(stream):
-    """Responses and Messages events, with each run of deltas joined into one."""
-    folded = []
-    for event in map(stable, stream):
-        if event["type"] == "message_start":  # stock's figure there is a guess, and ours is exact
-            del event["message"]["usage"]["input_tokens"]
-        if not event["type"].endswith("delta") or event["type"] == "message_delta":
-            folded.append(event)
-            continue
-        delta = event["delta"]
-        text = delta if isinstance(delta, str) else "".join(v for k, v in delta.items() if k != "type")
-        if isinstance(folded[-1], str):
-            folded[-1] += text
-        else:
-            folded.append(text)
-    return folded
 
 
 def ask(url, path, body):
@@ -71,4 +53,4 @@ def ask(url, path, body):
             return response.status
         if not body.get("stream"):
             return stable(json.load(response))
-        return (fold_chunks if path == "/v1/chat/completions" else fold_events)(events(response))
+        return fold_chunks(events(response))

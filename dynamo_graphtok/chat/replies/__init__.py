@@ -1,6 +1,6 @@
 """Turn the ids that a worker generates into reasoning, content and tool calls."""
 
-from .output import CALLS, CONTENT, REASONING, Call, Run
+from .output import CALLS, CONTENT, REASONING, Call, CallState, Run
 from .reader import ReplyFormat, ReplyReader
 from .stops import StopConditions
 
@@ -9,6 +9,7 @@ __all__ = [
     "CONTENT",
     "REASONING",
     "Call",
+    "CallState",
     "ReplyFormat",
     "ReplyReader",
     "Run",

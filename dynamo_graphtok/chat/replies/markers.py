@@ -30,11 +30,12 @@ def sequence(*markers: Marker) -> tuple[str, ...]:
     return tuple(part for marker in markers for part in ([marker] if isinstance(marker, str) else marker))
 
 
-def fields(marker: Marker, text: str) -> tuple[str, ...]:
-    """Return what the marker's fields matched, at its first place in `text`."""
-    match = _capturing(marker).search(text)
-    assert match, "the scanner has found this marker in this text"
-    return match.groups()
+def fields(marker: Marker | list[Marker], text: str) -> tuple[str, ...]:
+    """Return what the fields matched of a marker in `text`, or of the first of several that is in it."""
+    for each in marker if isinstance(marker, list) else [marker]:
+        if match := _capturing(each).search(text):
+            return match.groups()
+    raise AssertionError("the scanner has found this marker in this text")
 
 
 class Markers:

@@ -7,11 +7,12 @@ from typing import Any
 from dynamo_graphtok.tokenizer.decoding import Decoder
 
 from . import formats
-from .calls import OfferedTools
-from .harmony import HarmonyParser
+from .attempt import OfferedTools
+from .channels import CHANNEL_FORMATS, ChannelParser
 from .json_calls import GuidedFormat
-from .output import CALLS, Output, Run
+from .output import CALLS, CONTENT, Call, CallState, Output, Run, joined_calls
 from .parser import Expected, Grammar, ReplyParser
+from .reasoning import REASONING_FORMATS, ReasoningFormat
 from .scanner import Scanner, Step
 from .stops import StopConditions, StoppingDecoder
 
@@ -43,11 +44,13 @@ class ReplyFormat:
         self, decoder: Decoder, tool_call_parser: str | None = None, reasoning_parser: str | None = None
     ) -> None:
         self._calls = formats.TOOL_FORMATS[tool_call_parser] if tool_call_parser else _NO_CALLS
-        self._reasoning = formats.REASONING_FORMATS[reasoning_parser] if reasoning_parser else None
-        self._is_harmony = reasoning_parser == "gpt_oss"
-        reasoning = self._reasoning or formats.ReasoningFormat()
+        self._reasoning = REASONING_FORMATS[reasoning_parser] if reasoning_parser else None
+        self._channels = CHANNEL_FORMATS.get(tool_call_parser) or CHANNEL_FORMATS.get(reasoning_parser)
+        reasoning = self._reasoning or ReasoningFormat()
         self._framing = self._calls.framing or reasoning.framing
         tokens = reasoning.tokens + self._calls.tokens * bool(self._framing)
+        if self._channels:
+            tokens = self._channels.tokens
         self._decoders = decoder.showing(tokens), decoder.showing(tokens + self._calls.tokens)
         self.keeps_special_tokens = (
             tool_call_parser in formats.TOOLS_WITH_SPECIAL_TOKENS
@@ -57,9 +60,7 @@ class ReplyFormat:
     @staticmethod
     def supports(tool_call_parser: str | None, reasoning_parser: str | None) -> bool:
         """Tell whether replies in these formats, given by Dynamo's names, can be read here."""
-        if tool_call_parser and (tool_call_parser == "harmony") != (reasoning_parser == "gpt_oss"):
-            return False
-        known_reasoning = not reasoning_parser or reasoning_parser in formats.REASONING_FORMATS
+        known_reasoning = not reasoning_parser or reasoning_parser in REASONING_FORMATS
         return known_reasoning and (not tool_call_parser or tool_call_parser in formats.TOOL_FORMATS)
 
     def start(
@@ -73,6 +74,7 @@ class ReplyFormat:
         stops: StopConditions | None = None,
         skip_special_tokens: bool | None = None,
         guided_json: bool = False,
+        continued: str | None = None,
     ) -> "ReplyReader":
         """Begin to read one reply.
 
@@ -81,11 +83,13 @@ class ReplyFormat:
             tool_choice: As in chat completions. With "none", or with no tools, calls stay text.
             parallel_tool_calls: If false, only the first call is kept.
             template_arguments: What the template was given. Some models reason only when these say so.
+                With `force_nonempty_content`, a reply of nothing but reasoning comes as content.
             prompt_tail: The last few dozen characters of the prompt, which may have opened the reasoning.
             stops: Where the reply ends.
             skip_special_tokens: The default is `not keeps_special_tokens`. Markup is never skipped.
             guided_json: Whether the worker must write plain JSON: the calls of a forced `tool_choice`,
                 or else the content.
+            continued: The text of the last message, if the reply continues it.
         """
         if skip_special_tokens is None:
             skip_special_tokens = not self.keeps_special_tokens
@@ -97,23 +101,26 @@ class ReplyFormat:
             GuidedFormat(named) if is_forced else None,
             guided_json and not is_forced,
         )
-        scanner, output = Scanner(), Output()
-        reasoning = (
-            self._reasoning
-            if self._reasoning and self._reasoning.is_enabled(template_arguments or {})
-            else None
-        )
-        if self._is_harmony:
-            parse_calls = may_call and self._calls is not _NO_CALLS
-            steps = HarmonyParser(scanner, output, expected).parse_messages(parse_calls)
+        scanner, output, arguments = Scanner(), Output(), template_arguments or {}
+        calls, reasoning = self._calls if may_call else _NO_CALLS, self._reasoning
+        if self._channels:
+            parser = ChannelParser(scanner, output, expected, self._channels)
+            steps = parser.parse_messages(None if calls is _NO_CALLS else calls)
         else:
-            grammar = _grammar(self._calls if may_call else _NO_CALLS, reasoning, self._framing)
-            in_reasoning = reasoning is not None and reasoning.is_open_after(prompt_tail)
-            steps = ReplyParser(scanner, output, expected).parse(grammar, in_reasoning)
+            in_reasoning = bool(reasoning and reasoning.is_open_after(prompt_tail, arguments, continued))
+            steps = ReplyParser(scanner, output, expected).parse(
+                _grammar(calls, reasoning, self._framing), in_reasoning, continues=continued is not None
+            )
+        output.is_settled = not (reasoning or self._channels)
         stream = self._decoders[may_call].stream(skip_special_tokens, after_text=True)
-        decoder = StoppingDecoder(stream, stops or _NO_STOPS)
         return ReplyReader(
-            decoder, scanner, steps, output, reasoning is not None, parallel_tool_calls is False
+            StoppingDecoder(stream, stops or _NO_STOPS),
+            scanner,
+            steps,
+            output,
+            reasons=bool(reasoning and reasoning.is_enabled(arguments)),
+            one_call=parallel_tool_calls is False,
+            needs_content=not output.is_settled and arguments.get("force_nonempty_content") is True,
         )
 
 
@@ -121,7 +128,8 @@ class ReplyReader:
     """Decode and parse one reply as its ids arrive. The result does not depend on how they are chunked.
 
     Attributes:
-        call_count: The calls that `take` has returned.
+        call_count: The calls that `take` has returned, or has begun to.
+        has_broken_call: Whether one of them is `BROKEN`.
     """
 
     def __init__(
@@ -130,8 +138,10 @@ class ReplyReader:
         scanner: Scanner,
         steps: Step[None],
         output: Output,
+        *,
         reasons: bool,
         one_call: bool,
+        needs_content: bool,
     ) -> None:
         self._decoder = decoder
         self._scanner = scanner
@@ -139,8 +149,9 @@ class ReplyReader:
         self._output = output
         self._one_call = one_call
         self._reasons = reasons
-        output.is_settled = not reasons
-        self.call_count = 0
+        self._needs_content = needs_content
+        self._calls_seen = self.call_count = 0
+        self.has_broken_call = False
 
     @property
     def stopped(self) -> bool:
@@ -159,12 +170,12 @@ class ReplyReader:
 
     @property
     def reasoning_tokens(self) -> int | None:
-        """The tokens of reasoning so far, or None if this reply is not parsed for reasoning."""
-        return self._output.reasoning_tokens if self._reasons else None
+        """The tokens of reasoning so far, or None if none was expected and none came."""
+        return self._output.reasoning_tokens or (0 if self._reasons else None)
 
     @property
     def cut_short(self) -> bool:
-        """Whether the reply ended inside a tool call. Known after `finish`; that call comes as text."""
+        """Whether the reply ended inside a tool call. Known after `finish`. A short one comes as text."""
         return self._output.cut_short
 
     @property
@@ -206,17 +217,40 @@ class ReplyReader:
     def take(self) -> list[Run]:
         """Return the runs made since the last call, in order. None is empty, and neighbours differ in kind.
 
-        A run is `(REASONING, text)`, `(CONTENT, text)` or `(CALLS, [Call(name, arguments), ...])`.
+        A run is `(REASONING, text)`, `(CONTENT, text)` or `(CALLS, [Call(name, arguments), ...])`. A long
+        call may be spread over several runs, but one `take` has at most one piece of it.
         """
+        if self._needs_content and not self._has_content():
+            return []
         pending, self._output.runs = self._output.runs, []
         runs: list[Run] = []
         for kind, items in pending:
             if kind != CALLS:
                 runs.append((kind, "".join(items)))
-            elif calls := items[: 1 - self.call_count] if self._one_call else items:
-                self.call_count += len(calls)
+            elif calls := self._kept(joined_calls(items)):
                 runs.append((kind, calls))
         return runs
+
+    def _kept(self, calls: list[Call]) -> list[Call]:
+        kept = []
+        for call in calls:
+            self._calls_seen += call.is_first
+            if self._calls_seen == 1 or not self._one_call:
+                kept.append(call)
+                self.call_count = self._calls_seen
+                self.has_broken_call |= call.state is CallState.BROKEN
+        return kept
+
+    def _has_content(self) -> bool:
+        """Tell whether an answer has come. If the reply has ended with none, make one of the reasoning."""
+        runs = self._output.runs
+        if any(kind == CALLS or (kind == CONTENT and "".join(items).strip()) for kind, items in runs):
+            self._needs_content = False
+        elif self._scanner.ended and runs:
+            runs[:] = [(CONTENT, [text for _, texts in runs for text in texts])]
+            self._output.reasoning_tokens = 0
+            self._needs_content = False
+        return not self._needs_content
 
     def _counts_alike(self, text: str) -> bool:
         """Tell whether reasoning can neither begin nor end in this text."""

@@ -100,6 +100,7 @@ class Scanner:
 
     def recorded(self) -> str:
         """Stop recording, and return the record."""
-        text = "".join(self._recorded) + self._text[self._record_start : self._at]
+        start = self._at if self._record_start is None else self._record_start
+        text = "".join(self._recorded) + self._text[start : self._at]
         self._recorded, self._record_start = [], None
         return text

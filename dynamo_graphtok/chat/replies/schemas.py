@@ -6,8 +6,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 from urllib.parse import unquote
 
-from .calls import Malformed
-from .literals import exact_number, from_json, from_python, parse_python, to_json
+from .literals import Malformed, exact_number, from_json, from_python, parse_python, to_json
 
 _NUMBER = re.compile(r"([-+]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][-+]?[0-9]+)?")
 _MAX_DIGITS = 4000  # Python refuses to convert many more

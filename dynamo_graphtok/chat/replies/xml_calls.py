@@ -1,4 +1,4 @@
-"""Tool calls whose arguments are bare text between tags: Qwen's, GLM's, MiniMax's, DeepSeek's, Kimi K3's.
+"""Tool calls whose arguments are bare text between tags: Qwen's, GLM's, DeepSeek's and others'.
 
     <function=edit>
     <parameter=line>
@@ -12,19 +12,21 @@ ends a value if another parameter or the end of the call follows it. Anywhere el
 
 import contextlib
 import functools
-from collections.abc import Iterator, Set
-from dataclasses import dataclass, field
+from collections.abc import Set
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .calls import Attempt, Malformed, SectionFormat
-from .literals import JSON, from_json, to_json
+from .attempt import Attempt
+from .bare_values import BareValue
+from .calls import SectionFormat
+from .json_calls import read_arguments
+from .literals import Malformed, Write, from_json, to_json
 from .markers import END, SPACE, Field, Marker, Markers, fields, sequence
 from .output import Call
 from .scanner import Step
-from .schemas import Schema, typed
+from .schemas import Schema
 
 TAG_NAME = Field(r"[^<>\n]{1,256}+")
-_MAX_DEPTH = 100
 
 
 class _Piece(NamedTuple):
@@ -42,6 +44,7 @@ class TagFormat(SectionFormat):
     call_end: str
     parameter: Marker  # its fields are the key and then, if the tag gives one, the type
     parameter_end: str
+    near_misses: tuple[Marker, ...] = ()  # misspellings of `parameter`, read where only a tag can stand
     string_type: str = ""  # the type that a tag gives to raw text; any other holds JSON
     untyped: Set[str] = frozenset()  # the types to try for a parameter whose schema names none
     own_lines: bool = False  # whether the format puts a newline on each side of a value
@@ -52,87 +55,56 @@ class TagFormat(SectionFormat):
         kind = yield from attempt.expect(self._first)
         if kind == "json":
             attempt.scanner.unread("{")
-            arguments = yield from JSON.read(attempt.scanner)
-            from_json(arguments)
+            call = yield from read_arguments(attempt, name)
             yield from attempt.expect(self._after_json)
-            return Call(name, arguments)
+            return call
         if kind == "end":
             if not (in_section or name in attempt.tools):
                 raise Malformed
             return Call(name, "{}")
-        schema = Schema(attempt.tools.schemas.get(name))
-        pieces, is_closed = yield from self._read_pieces(attempt, in_section)
-        # A repeated key is written twice, as it would be in JSON, so that neither value is lost here.
-        members = [
-            f"{to_json(key)}:{to_json(self._value(text, schema.member(key), *given_type))}"
-            for (key, *given_type), text in self._parameters(pieces, is_closed, schema.keys())
-        ]
-        return Call(name, "{" + ",".join(members) + "}")
-
-    def _read_pieces(self, attempt: Attempt, in_section: bool) -> Step[tuple[list[_Piece], bool]]:
-        """Read to the end of the call. Also tell whether the last value had its closing tag."""
+        attempt.begin(name)
         scanner, markers = attempt.scanner, self._in_value[in_section]
-        pieces = [_Piece(scanner.marker, True, [])]
-        while kind := (yield from scanner.until(markers, pieces[-1].text.append)):
+        members = _TagMembers(self, attempt.write, Schema(attempt.tools.schemas.get(name)), scanner.marker)
+        while kind := (yield from scanner.until(markers, members.add)):
             marker = scanner.marker
             if kind == "example":  # a whole call that the value quotes
-                pieces[-1].text.append(marker)
-                yield from scanner.until(self._call_end, pieces[-1].text.append)
-                pieces[-1].text.append(scanner.marker)
+                members.add(marker)
+                yield from scanner.until(self._call_end, members.add)
+                members.add(scanner.marker)
                 if (yield from scanner.take(self._section_end)):
-                    pieces[-1].text.append(scanner.marker)
+                    members.add(scanner.marker)
             elif kind in ("next", "maybe_next"):
-                pieces.append(_Piece(marker, kind == "next", []))
+                members.add_tag(marker, is_certain=kind == "next")
             elif kind == "unclosed" and scanner.at_limit:
                 break
             else:
                 _, found, following = marker.partition(self.call_end)
                 scanner.unread(following if found else marker.removeprefix(self.parameter_end))
-                return pieces, kind == "end"
+                members.close(has_closing_tag=kind == "end")
+                return Call(name, attempt.drafted() + "}")
+        members.cut()
         raise Malformed
 
-    def _parameters(
-        self, pieces: list[_Piece], is_closed: bool, declared: set[str]
-    ) -> Iterator[tuple[tuple[str, ...], str]]:
-        """Yield each parameter's fields and text.
-
-        A tag that no closing tag precedes begins a parameter only if it names one that the call lacks.
-        """
-        heads = [self._head(piece.tag) for piece in pieces]
-        given = {head[0] for head, piece in zip(heads, pieces, strict=True) if piece.is_certain}
-        head, parts = heads[0], ["".join(pieces[0].text)]
-        for next_head, piece in zip(heads[1:], pieces[1:], strict=True):
-            key, text = next_head[0], "".join(piece.text)
-            in_place = not (self.own_lines and parts[0].startswith("\n")) or parts[-1].endswith("\n")
-            if piece.is_certain or (in_place and key not in given and (key in declared or not declared)):
-                yield head, self._text(parts, piece.is_certain)
-                head, parts = next_head, [text]
-                given.add(key)
-            else:
-                parts += piece.tag, text
-        yield head, self._text(parts, is_closed)
-
-    def _head(self, tag: str) -> tuple[str, ...]:
-        key, *given_type = fields(self.parameter, tag)
+    def head(self, tag: str) -> tuple[str, ...]:
+        """Return the key in a parameter's tag, and then any type."""
+        key, *given_type = fields(self._parameters, tag)
         return self.name((key,)), *given_type
 
-    def _text(self, parts: list[str], is_closed: bool) -> str:
-        text = "".join(parts).removeprefix("\n" if self.own_lines else "")
-        return text.removesuffix("\n") if self.own_lines or not is_closed else text
-
-    def _value(self, text: str, schema: Schema, given_type: str = "") -> Any:
+    def value(self, write: Write, schema: Schema, given_type: str = "") -> BareValue:
         if not given_type:
-            types = schema.types()
-            return typed(text, types or {"string", *self.untyped})
-        if given_type != self.string_type:
-            with contextlib.suppress(Malformed):
-                return from_json(text)
-        return text
+            return BareValue(write, schema.types() or {"string", *self.untyped}, self.own_lines)
+        if given_type == self.string_type:
+            return BareValue(write, {"string"}, self.own_lines)
+        return BareValue(write, {"array", "object"}, self.own_lines, _json_or_text)
+
+    @functools.cached_property
+    def _parameters(self) -> list[Marker]:
+        return [self.parameter, *self.near_misses]
 
     @functools.cached_property
     def _first(self) -> Markers:
         return Markers(
-            parameter=sequence(SPACE, self.parameter),
+            parameter=[sequence(SPACE, each) for each in self._parameters],
             end=(SPACE, self.call_end),
             json=(SPACE, self.json_tags[0], "{"),
         )
@@ -166,7 +138,7 @@ class TagFormat(SectionFormat):
         ]
         return {
             bool(is_inside): Markers(
-                next=sequence(self.parameter_end, SPACE, self.parameter),
+                next=[sequence(self.parameter_end, SPACE, each) for each in self._parameters],
                 end=[*in_section, (self.parameter_end, SPACE, closing)] if is_inside else closed,
                 unclosed=unclosed,
                 example=sequence(self.call, SPACE, self.parameter),
@@ -176,52 +148,66 @@ class TagFormat(SectionFormat):
         }
 
 
-@dataclass
-class _Element:
-    name: str
-    text: list[str] = field(default_factory=list)
-    children: list["_Element"] = field(default_factory=list)
+def _json_or_text(text: str, _types: Set[str]) -> Any:
+    with contextlib.suppress(Malformed):
+        return from_json(text)
+    return text
 
 
-@dataclass(frozen=True, kw_only=True)
-class TreeFormat(SectionFormat):
-    """Nested elements named by their keys, as MiniMax M3 writes. A special token precedes each tag."""
+class _TagMembers:
+    """Writes a call's parameters as the members of a JSON object, as soon as each is certain.
 
-    prefix: str
-    call_name: str  # the name of a call's element
+    A tag that no closing tag precedes begins a parameter only if it names one that the call lacks. That is
+    known at the call's end, so all that follows such a tag waits. A repeated key is written twice, as it
+    would be in JSON, so that neither value is lost here.
+    """
 
-    def read_call(self, attempt: Attempt, head: tuple[str, ...], in_section: bool) -> Step[Call]:
-        scanner, path = attempt.scanner, [root := _Element(self.call_name)]
-        while path:
-            kind = yield from scanner.until(self._tags, path[-1].text.append)
-            name = scanner.marker[len(self.prefix) + 1 : -1]
-            if kind == "open" and len(path) < _MAX_DEPTH:
-                path[-1].children.append(child := _Element(name))
-                path.append(child)
-            elif kind != "close" or path.pop().name != name[1:]:
-                raise Malformed
-        return Call(head[0], to_json(self._members(root, Schema(attempt.tools.schemas.get(head[0])))))
+    def __init__(self, form: TagFormat, write: Write, schema: Schema, first_tag: str) -> None:
+        self._form, self._write, self._schema = form, write, schema
+        self._given: set[str] = set()
+        self._waiting: list[_Piece] = []
+        self._open("{", first_tag)
 
-    def _members(self, element: _Element, schema: Schema) -> dict[str, Any]:
-        if "".join(element.text).strip():
-            raise Malformed  # text beside elements has no place in JSON
-        members: dict[str, list[Any]] = {}
-        for child in element.children:
-            members.setdefault(child.name, []).append(self._value(child, schema.member(child.name)))
-        return {key: values[0] if len(values) == 1 else values for key, values in members.items()}
+    def add(self, text: str) -> None:
+        if self._waiting:
+            self._waiting[-1].text.append(text)
+        else:
+            self._value.add(text)
 
-    def _value(self, element: _Element, schema: Schema) -> Any:
-        types, text = schema.types(), "".join(element.text)
-        if not element.children:
-            if text.strip() or "string" in types or types.isdisjoint(("array", "object")):
-                return typed(text, types or {"string"})
-            return [] if "array" in types else {}
-        may_be_list = "array" in types or "object" not in types
-        if may_be_list and not text.strip() and all(child.name == "item" for child in element.children):
-            item = schema.item()
-            return [self._value(child, item) for child in element.children]
-        return self._members(element, schema)
+    def add_tag(self, tag: str, *, is_certain: bool) -> None:
+        if self._waiting or (not is_certain and self._may_begin(tag)):
+            self._waiting.append(_Piece(tag, is_certain, []))
+        else:
+            self._place(tag, is_certain)
 
-    @functools.cached_property
-    def _tags(self) -> Markers:
-        return Markers(close=(self.prefix, "</", TAG_NAME, ">"), open=(self.prefix, "<", TAG_NAME, ">"))
+    def close(self, *, has_closing_tag: bool) -> None:
+        self._release()
+        self._value.close(has_closing_tag)
+
+    def cut(self) -> None:
+        self._release()
+        self._value.cut()
+
+    def _release(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        self._given.update(self._form.head(piece.tag)[0] for piece in waiting if piece.is_certain)
+        for piece in waiting:
+            self._place(piece.tag, piece.is_certain)
+            self._value.add("".join(piece.text))
+
+    def _place(self, tag: str, is_certain: bool) -> None:
+        if is_certain or self._may_begin(tag):
+            self._value.close(is_certain)
+            self._open(",", tag)
+        else:
+            self._value.add(tag)
+
+    def _may_begin(self, tag: str) -> bool:
+        key, declared = self._form.head(tag)[0], self._schema.keys()
+        return self._value.may_end and key not in self._given and (key in declared or not declared)
+
+    def _open(self, separator: str, tag: str) -> None:
+        key, *given_type = self._form.head(tag)
+        self._given.add(key)
+        self._write(f"{separator}{to_json(key)}:")
+        self._value = self._form.value(self._write, self._schema.member(key), *given_type)

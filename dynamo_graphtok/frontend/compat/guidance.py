@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
-from dynamo_graphtok.chat.replies.formats import REASONING_FORMATS
+from dynamo_graphtok.chat.replies.reasoning import REASONING_FORMATS
 
 from ..apis.settings import Sampling
 from . import xgrammar as xg

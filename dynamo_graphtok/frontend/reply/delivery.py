@@ -147,6 +147,8 @@ async def _all_or_none(steps: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 def _last_runs(reply: Reply) -> list[Run]:
     runs = reply.reader.take()
-    if reply.finish_reason == "stop" and reply.reader.call_count and not reply.reader.cut_short:
+    if reply.finish_reason == "stop" and reply.reader.has_broken_call:
+        reply.finish_reason = "length"  # the only way in which the APIs mark a call as unfinished
+    elif reply.finish_reason == "stop" and reply.reader.call_count and not reply.reader.cut_short:
         reply.finish_reason = "tool_calls"
     return runs

@@ -40,7 +40,6 @@ MODELS = {
 }
 
 ARGUMENTS = '{"path": "caf\\u00e9/日本.py", "line": 3, "ratio": 1.50, "options": {"z": [1, null], "a": "}"}}'
-COMPACT_ARGUMENTS = '{"path":"café/日本.py","line":3,"ratio":1.5,"options":{"z":[1,null],"a":"}"}}'
 EDIT = f'{{"name": "edit", "arguments": {ARGUMENTS}}}'
 NOW = '{"name": "now", "arguments": {}}'
 
@@ -197,6 +196,7 @@ HARMONY_TEMPLATE = (
 
 _HERMES_KEPT = {
     "end marker in a string": ("", "", [("edit", '{"path": "a</tool_call>b"}')]),
+    "string arguments": ("", "", [("edit", '{"line": 1}')]),
     "raw newline in a string": ("", "", [("edit", '{"path": "a\\nb"}')]),
     **{
         case: ("", _HERMES[case], []) for case in ("not json", "cut in the arguments", "cut after the marker")
@@ -241,10 +241,12 @@ BETTER_THAN_STOCK = {
     ("llama", "two tagged"): ("", "", [("edit", ARGUMENTS), ("now", "{}")]),
     ("llama", "text then call"): ("", "I will edit. ", [("edit", ARGUMENTS)]),
     ("llama", "tagged code"): ("", "print(1)", []),
-    ("v3", "fence in a string"): ("", "", [("edit", '{"path":"```json\\n1\\n```"}')]),
+    ("v3", "fence in a string"): ("", "", [("edit", '{"path": "```json\\n1\\n```"}')]),
+    ("v3", "think"): ("Hm, é.", "Yes.", []),
+    ("v3", "think opened again"): ("Hm.", "Yes.", []),
     ("v31", "think"): ("Hm.", "Yes.", []),
     ("harmony", "final"): ("", PROSE, []),
     ("harmony", "recipient first"): ("Think é.", "", [("now", "{}")]),
-    ("harmony", "no call token"): ("Think é.", "", [("edit", COMPACT_ARGUMENTS)]),
+    ("harmony", "no call token"): ("Think é.", "", [("edit", ARGUMENTS)]),
     ("harmony", "no header"): ("", "Just text.", []),
 }

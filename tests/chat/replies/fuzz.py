@@ -1,7 +1,8 @@
 """Fuzz the reply parsers, outside CI: `python -m tests.chat.replies.fuzz -max_total_time=600 [CORPUS]`.
 
 Needs `pip install atheris`. An input picks a family and a request, and then splices text with pieces of that
-family's markup. No input may raise, depend on its cuts, give arguments that are not JSON, or lose a word.
+family's markup. No input may raise, depend on its cuts, lose a word, or give a whole call that is not JSON.
+Some pieces are long, so that calls stream.
 """
 
 import json
@@ -12,14 +13,16 @@ import atheris
 
 with atheris.instrument_imports(include=["dynamo_graphtok.chat.replies"]):
     from dynamo_graphtok.chat.replies import StopConditions
+    from dynamo_graphtok.chat.replies.output import LONG_ARGUMENTS
 
 from tests.chat.replies.cases import TOOLS
 from tests.chat.replies.writers import FAMILIES, byte_format, fold
 
-WORD = "ǅ"  # a letter that no markup or escape has
+WORD = "Ƕ"  # a letter that no markup or escape has
 ARGUMENTS = {"path": WORD, "line": 3, "tags": [WORD], "options": {"a": None}}
 NAMED = {"type": "function", "function": {"name": "edit"}}
 REQUESTS = [{}, {}, {}, {"tool_choice": "none"}, {"stops": StopConditions(["ab", "\n\n<"])}]
+REQUESTS += [{"continued": "So"}, {"template_arguments": {"force_nonempty_content": True}}]
 REQUESTS += [{"guided_json": True, "tool_choice": choice} for choice in ("auto", "required", NAMED)]
 
 
@@ -28,7 +31,9 @@ def pieces(family):
     call = family.write_calls([("edit", ARGUMENTS)])
     reply = family.write(WORD, WORD, [("edit", ARGUMENTS), ("now", {})])
     parts = re.findall(r"<[^<>]*>|\[/?[A-Z_]+\]|\w+|.", reply, re.DOTALL)
-    return sorted({reply, call, *call.split(WORD), *family.think, *parts, "`", "\\", "'"})
+    long = "x" * LONG_ARGUMENTS
+    wholes = {reply, call, call.replace(WORD, WORD + long, 1), *call.split(WORD), *family.think}
+    return sorted({*wholes, *parts, "`", "\\", "'", long, f'["{long}"]'})
 
 
 SUBJECTS = [(family, pieces(family)) for family in FAMILIES.values()]
@@ -46,10 +51,10 @@ def check(data):
         reply = fold(reader, [ids[at : at + step] for at in range(0, len(ids), step)], data[2] > 127, str)
         results.append((reply, reader.reasoning_tokens, reader.token_count, reader.stop_reason))
     assert results[0] == results[1], (text, results)
-    if family.calls == "harmony":  # it passes on a finished call whatever its body, and headers are markup
+    if family.think[1].startswith(("<|end", "<|eom")):  # headers are markup, whatever they hold
         return
     calls = [(name, json.loads(arguments, object_pairs_hook=list)) for name, arguments in reply.calls]
-    kept = reply.reasoning + reply.content + repr(calls)
+    kept = reply.reasoning + reply.content + repr(calls) + repr(reply.broken)
     assert reader.stopped or kept.count(WORD) >= text.count(WORD), (text, reply)
 
 

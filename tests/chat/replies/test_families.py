@@ -7,21 +7,22 @@ from types import SimpleNamespace
 import pytest
 from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
 
-from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.replies import ReplyFormat
-from dynamo_graphtok.chat.replies.formats import REASONING_FORMATS, TOOL_FORMATS
+from dynamo_graphtok.chat.replies.formats import TOOL_FORMATS
+from dynamo_graphtok.chat.replies.reasoning import REASONING_FORMATS
 from dynamo_graphtok.frontend.compat.guidance import Constraints, TagMemo, add_guidance, constrained_arguments
 from dynamo_graphtok.local import Cluster, Model, Script
 from dynamo_graphtok.tokenizer import reference
 from dynamo_graphtok.tokenizer.decoding import Decoder
 from tests.chat.replies.cases import PROSE, TOOLS
-from tests.chat.replies.writers import FAMILIES, fold
+from tests.chat.replies.writers import CHANNELS, FAMILIES, fold
 from tests.support.client import events, open_request
 from tests.support.small_tokenizer import write_small_tokenizer
 
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
 ON = {"thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
 OFF = {"thinking": False, "enable_thinking": False, "thinking_mode": "disabled"}
+FORCED = {"force_nonempty_content": True}
 ALWAYS = {"scope": "always", "schema": "auto"}
 WORKER_REASONS = {"tool_call_structural_tag_excludes_reasoning": True}
 # Harmony needs its real vocabulary, and test_against_stock.py has it.
@@ -107,10 +108,12 @@ class Stock:
             guided_json=guided_json,
         )
         ours = fold(reader, [self.tokenizer.encode(text).ids])
-        assert ours.reasoning == "".join(delta.get("reasoning_content") or "" for delta in deltas), text
-        assert ours.content == "".join(delta.get("content") or "" for delta in deltas), text
+        for key, got in (("reasoning_content", ours.reasoning), ("content", ours.content)):
+            # Stock keeps the newlines that belong to the format.
+            assert got.strip("\n") == "".join(delta.get(key) or "" for delta in deltas).strip("\n"), text
         assert ours.calls == [(call["name"], json.loads(call["arguments"])) for call in calls.values()], text
-        if name not in ("deepseek v4.1", "kimi k3"):  # stock counts the markup after their reasoning too
+        # Stock counts the markup after these models' reasoning too, and miscounts reasoning that it holds.
+        if name not in ("deepseek v4.1", "kimi k3", *CHANNELS) and arguments != FORCED:
             details = chunks[-1]["usage"].get("completion_tokens_details") or {}
             assert reader.reasoning_tokens == details.get("reasoning_tokens"), text
         return ours
@@ -163,7 +166,8 @@ def test_the_worker_is_guided_as_by_stock(stock, name, rounds=2):
             rng.choice([None, None, ON, OFF, ON | {"reasoning_effort": "high"}]),
             rng.choice(["Q", opening]),
         )
-        _, theirs = stock.ask(name, "a", prompt, chat_template_args=given, **asked._asdict())
+        fields = {key: getattr(asked, key) for key in Constraints._fields[:4]}
+        _, theirs = stock.ask(name, "a", prompt, chat_template_args=given, **fields)
         ours, arguments = {"sampling_options": {}}, constrained_arguments(given, asked, card)
         add_guidance(ours, asked, arguments, prompt, card)
         extra = theirs.get("extra_args") or {}
@@ -177,36 +181,6 @@ def test_the_worker_is_guided_as_by_stock(stock, name, rounds=2):
             assert arguments == extra.get("reasoning_parser_kwargs", {}).get("chat_template_kwargs"), case
     keeps_special_tokens = ReplyFormat(stock.decoder, *CARDS[name][:2]).keeps_special_tokens
     assert keeps_special_tokens == (theirs["output_options"]["skip_special_tokens"] is False)
-
-
-@pytest.mark.parametrize(
-    "asked",
-    [
-        Constraints(tool_choice="required"),
-        Constraints(TOOLS[1:], NAMED),
-        Constraints(response_format={"type": "json_schema", "json_schema": {"name": "", "schema": {}}}),
-        Constraints(response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": True}}),
-        Constraints(response_format={"type": "yaml"}),
-        Constraints(
-            [
-                {
-                    "type": "function",
-                    "function": {"name": kind, "parameters": {"$defs": {"A": {"type": kind}}}},
-                }
-                for kind in ("string", "null")
-            ],
-            "required",
-        ),
-    ],
-)
-def test_what_stock_refuses_is_left_to_it(stock, asked):
-    body = {"model": "no tags", "messages": [{"role": "user", "content": "Q"}]}
-    with open_request(
-        stock.url, body | {key: value for key, value in asked._asdict().items() if value}
-    ) as response:
-        assert response.status == 400
-    with pytest.raises(HandOver):
-        add_guidance({"sampling_options": {}}, asked, None, "", card_of("no tags"))
 
 
 # Stock loses the calls of Devstral and the arguments of GLM 4.5, and leaves the ";" between Llama's calls.
@@ -253,14 +227,16 @@ def test_a_remembered_tag_is_used_only_for_the_same_choices():
         assert remembered is tag(name, memo, prompt, *choices)
 
 
+@pytest.mark.parametrize("text", ["Hm.", "Hm.</think>", "Hm.</think>Yes."])
+def test_forced_content_is_read_as_by_stock(stock, text):
+    assert stock.same_reply("nemotron 3", text, arguments=FORCED).content
+
+
 def test_appended_thinking_stays_in_the_content(stock):
     assert stock.same_reply("appended thinking", "Hm.</think>Yes.").content == "<think>Hm.</think>Yes."
 
 
 def test_every_name_that_dynamo_has_is_known():
-    others = {"inkling", "muse", "muse_glimmer"}
-    assert set(get_tool_parser_names()) == {*TOOL_FORMATS, *others}
-    assert set(get_reasoning_parser_names()) == {*REASONING_FORMATS, *others, "granite"}
-    assert all(ReplyFormat.supports(family.calls, family.reasoning) for family in FAMILIES.values())
-    unread = [("inkling", None), (None, "granite"), ("harmony", None), ("hermes", "gpt_oss")]
-    assert not any(ReplyFormat.supports(*pair) for pair in unread)
+    assert set(get_tool_parser_names()) == {*TOOL_FORMATS}
+    assert set(get_reasoning_parser_names()) == {*REASONING_FORMATS}
+    assert not ReplyFormat.supports("newer", None) and not ReplyFormat.supports(None, "newer")

@@ -9,13 +9,13 @@ from dynamo_graphtok.chat.replies import CALLS, Call, ReplyFormat, StopCondition
 from dynamo_graphtok.tokenizer import reference
 from dynamo_graphtok.tokenizer.decoding import Decoder
 from tests.chat.replies.cases import BETTER_THAN_STOCK, MODELS, NOW, REPLIES, TOOLS, coder, hermes
-from tests.chat.replies.writers import FAMILIES, Family, Read, byte_format, fold, read
+from tests.chat.replies.writers import CHANNELS, FAMILIES, Family, Read, byte_format, fold, read
 from tests.support.families import CASES, expected, folder
 from tests.support.small_tokenizer import write_small_tokenizer
 
 ROWS = [json.loads(line) for line in (CASES / "agent_faults.jsonl").read_text().splitlines()]
 QWEN, CODER, GLM = FAMILIES["qwen3"], FAMILIES["qwen3.5"], FAMILIES["glm 5"]
-TAGGED = ["qwen3.5", "glm 5", "minimax m2", "minimax m3", "deepseek v4", "kimi k3"]
+TAGGED = ["qwen3.5", "glm 5", "minimax m2", "minimax m3", "deepseek v4", "kimi k3", "muse"]
 NOW_CALL = "now", {}
 
 
@@ -125,7 +125,7 @@ def test_an_argument_may_quote_a_whole_call(name):
     call = "edit", {"note": f"For example:\n{example}\nAnd so on.", "line": 2}
     assert reading(family, family.write("", "", [call])) == Read("", "", [call])
     cut = family.write("", "", [call]).partition("And so on")[0]
-    assert reading(family, cut)[2:] == ([], True)
+    assert reading(family, cut)[2:4] == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -141,13 +141,19 @@ def test_a_missing_closing_tag_does_not_merge_parameters(name):
     family, call = FAMILIES[name], ("edit", {"path": "a", "line": 3})
     closing = next(
         tag
-        for tag in ("</parameter>", "</arg_value>", "</｜DSML｜parameter>", "<|close|>argument<|sep|>")
+        for tag in (
+            "</parameter>",
+            "</atem:parameter>",
+            "</arg_value>",
+            "</｜DSML｜parameter>",
+            "<|close|>argument<|sep|>",
+        )
         if tag in family.write_calls([call])
     )
     text = family.write("", "", [call]).replace("\n" + closing, closing)
     assert reading(family, text.replace(closing, "", 1)).calls == [call]
     assert reading(family, text.replace(closing, "")).calls == [call]
-    assert reading(family, text.replace(closing, ""), at_limit=True)[2:] == ([], True)
+    assert reading(family, text.replace(closing, ""), at_limit=True)[2:4] == ([], True)
 
 
 def test_a_value_may_mention_a_parameter():
@@ -156,11 +162,11 @@ def test_a_value_may_mention_a_parameter():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, family in FAMILIES.items() if family.reasoning and name != "gpt-oss"]
+    "name", [name for name, family in FAMILIES.items() if family.reasoning and name not in CHANNELS]
 )
 def test_a_call_in_reasoning_is_a_draft_unless_the_reasoning_never_closes(name):
     family, call = FAMILIES[name], ("edit", {"path": "a"})
-    written = family.write_calls([call])
+    written = family.write_calls([call]).lstrip()
     thought = f"{family.think[0]}Go.{written}"
     assert reading(family, thought) == Read("Go.", "", [call])
     assert reading(family, thought + " Or", at_limit=True) == Read(f"Go.{written} Or", "", [])
@@ -203,8 +209,8 @@ def test_backticks_and_mentions_do_not_hide_a_call(before):
 
 
 def test_a_broken_call_does_not_take_the_next_with_it():
-    broken = hermes('{"name": "edit", "arguments": {"line": 1}') + "\n"
-    assert reading(QWEN, broken + hermes(NOW)) == Read("", broken, [NOW_CALL])
+    broken = hermes('{"name": "edit", "arguments": {"line": 1}')
+    assert reading(QWEN, f"{broken}\n{hermes(NOW)}") == Read("", broken, [NOW_CALL])
 
 
 def test_text_streams_past_a_mention():
@@ -231,6 +237,16 @@ def test_a_forced_call_is_read_whether_or_not_the_worker_obeys_the_schema(name):
     assert reading(family, family.write("Hm.", '{"line": 3}', []), **forced) == Read("Hm.", "", [call])
     assert reading(family, family.write("Hm.", "", [call]), **forced) == Read("Hm.", "", [call])
     assert reading(family, '{"line": 3', **forced) == Read("", '{"line": 3', [], cut_short=True)
+
+
+@pytest.mark.parametrize(
+    "calls", ['[{"name": "now", "arguments": {}, "id": "a1B2c3D4e"}]', "now[CALL_ID]a1B2c3D4e[ARGS]{}"]
+)
+def test_mistral_keeps_its_ids(calls):
+    reader = byte_format("mistral", None).start(tools=TOOLS)
+    reader.feed([], f"[TOOL_CALLS]{calls}")
+    reader.finish()
+    assert reader.take() == [(CALLS, [Call("now", "{}", "a1B2c3D4e")])]
 
 
 def test_kimi_keeps_its_ids():

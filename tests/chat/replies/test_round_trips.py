@@ -118,17 +118,12 @@ def some_reply(rng, family):
     return Read(reasoning, rng.choice(["", f"Yes{text()}."]), [call() for _ in range(rng.randrange(3))])
 
 
-def written(family, reply):
-    """The reply's text, and the reply with the newlines between its calls, which stay in the content."""
-    gaps = "\n" * (len(reply.calls) - 1) * (family.calls in ("hermes", "qwen3_coder", "nemotron_nano"))
-    return family.write(*reply[:3]), reply._replace(content=reply.content + gaps)
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_what_was_written_comes_back(name):
     family, rng = FAMILIES[name], random.Random(name)
     for _ in range(80):
-        text, reply = written(family, some_reply(rng, family))
+        reply = some_reply(rng, family)
+        text = family.write(*reply[:3])
         for step in (None, rng.choice([1, 2, 7, 40])):
             assert read(family, text, step=step, tools=TOOLS) == reply, text
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import tiktoken
 
-from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, ReplyFormat
+from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, CallState, ReplyFormat
+from dynamo_graphtok.chat.replies.output import joined_calls
 from dynamo_graphtok.tokenizer.decoding import Decoder
 from dynamo_graphtok.tokenizer.reference import TiktokenReference
 
@@ -149,6 +150,25 @@ def harmony(calls):
     )
 
 
+def muse(calls):
+    def call(name, arguments):
+        lines = each(
+            lambda key, value: f'<atem:parameter name="{key}">{bare(value)}</atem:parameter>\n',
+            arguments.items(),
+        )
+        invoke = f'<atem:invoke name="{name}">\n{lines}</atem:invoke>\n'
+        return f"{MUSE_NEXT} to={name}<|message|><atem:function_calls>\n{invoke}</atem:function_calls>"
+
+    return each(call, calls)
+
+
+def inkling(calls):
+    def call(name, arguments):
+        return f"{INKLING_NEXT}{name}<|content_invoke_tool_json|>{dumps({'name': name, 'args': arguments})}"
+
+    return each(call, calls) + "<|end_message|>"
+
+
 class Family(NamedTuple):
     """A pair of parsers, and how the models that use it write."""
 
@@ -158,18 +178,25 @@ class Family(NamedTuple):
     think: tuple[str, str] = ("<think>", "</think>")
     answer: tuple[str, str] = ("", "")
     arguments: dict = {}  # the template arguments that turn reasoning on  # noqa: RUF012
+    lead: str = ""  # between a text and the calls
 
     def write(self, reasoning, content, calls):
         thought = reasoning.join(self.think) if self.reasoning else ""
-        return thought + content.join(self.answer) + (self.write_calls(calls) if calls else "")
+        return (
+            thought
+            + content.join(self.answer)
+            + (self.lead * bool(content) + self.write_calls(calls) if calls else "")
+        )
 
 
 THINKING = {"thinking": True}
 NEXT = "<|end|><|start|>assistant"
+MUSE_NEXT, INKLING_NEXT = "<|eom|><|start|>assistant", "<|end_message|><|message_model|>"
+PADDED = "", "\n</think>\n\n"
 FAMILIES = {
-    "qwen3": Family("hermes", "qwen3", hermes),
+    "qwen3": Family("hermes", "qwen3", hermes, lead="\n"),
     "qwen3.5": Family("qwen3_coder", "qwen3", qwen_xml),
-    "nemotron 3": Family("nemotron_nano", "nemotron_v3", qwen_xml, ("", "</think>")),
+    "nemotron 3": Family("nemotron_nano", "nemotron_v3", qwen_xml, PADDED),
     "nemotron deci": Family("nemotron_deci", "nemotron_deci", listed("<TOOLCALL>", "</TOOLCALL>")),
     "glm 4.5": Family("glm47", "glm45", functools.partial(glm, newline="\n")),
     "glm 5": Family("glm47", "glm45", glm),
@@ -182,13 +209,13 @@ FAMILIES = {
         ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
         ("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
     ),
-    "minimax m2": Family("minimax_m2", "minimax_m2", minimax_m2, ("", "</think>")),
+    "minimax m2": Family("minimax_m2", "minimax_m2", minimax_m2, PADDED, lead="\n"),
     "minimax m3": Family("minimax_m3", "minimax_m3", minimax_m3, ("<mm:think>", "</mm:think>")),
     "deepseek r1": Family(
         "deepseek_v3",
         "deepseek_r1",
         deepseek("function<｜tool▁sep｜>{}\n```json\n{}\n```".format),
-        ("", "</think>"),
+        PADDED,
     ),
     "deepseek v3.1": Family(
         "deepseek_v3_1",
@@ -212,7 +239,7 @@ FAMILIES = {
         None,
         lambda calls: each(lambda name, values: f"[TOOL_CALLS]{name}[ARGS]{dumps(values)}", calls),
     ),
-    "gemma 4": Family("gemma4", "gemma4", gemma, ("<|channel>thought\n", "<channel|>"), arguments=THINKING),
+    "gemma 4": Family("gemma4", "gemma4", gemma, ("<|channel>thought\n", "\n<channel|>"), arguments=THINKING),
     "llama 3": Family("llama3_json", None, lambda calls: "; ".join(envelopes(calls, "parameters"))),
     "llama 4": Family("pythonic", None, pythonic),
     "phi-4": Family("phi4", None, listed("functools")),
@@ -224,7 +251,15 @@ FAMILIES = {
         ("<|channel|>analysis<|message|>", NEXT),
         ("<|channel|>final<|message|>", ""),
     ),
+    "muse": Family("muse", "muse", muse, (" to=self<|message|>", MUSE_NEXT), (" to=user<|message|>", "")),
+    "inkling": Family(
+        "inkling", "inkling", inkling, ("<|content_thinking|>", INKLING_NEXT), ("<|content_text|>", "")
+    ),
+    "granite": Family(
+        "hermes", "granite", hermes, ("Here is my thought process:", "Here's my response:"), lead="\n"
+    ),
 }
+CHANNELS = ("gpt-oss", "muse", "inkling")
 
 
 class Read(NamedTuple):
@@ -232,6 +267,7 @@ class Read(NamedTuple):
     content: str
     calls: list  # of (name, arguments), with the arguments parsed
     cut_short: bool = False
+    broken: tuple = ()  # the name and the unfinished arguments of each long call that broke
 
 
 @functools.cache
@@ -252,8 +288,12 @@ def fold(reader, pieces, at_limit=False, parse=json.loads):
     runs += reader.take()
     assert all(items for _, items in runs)
     reasoning, content = ("".join(text for kind, text in runs if kind == one) for one in (REASONING, CONTENT))
-    calls = [(call.name, parse(call.arguments)) for kind, calls in runs if kind == CALLS for call in calls]
-    return Read(reasoning, content, calls, reader.cut_short)
+    calls = joined_calls([call for kind, calls in runs if kind == CALLS for call in calls])
+    whole = [(call.name, parse(call.arguments)) for call in calls if call.state is CallState.WHOLE]
+    broken = tuple((call.name, call.arguments) for call in calls if call.state is CallState.BROKEN)
+    assert len(whole) + len(broken) == len(calls) == reader.call_count
+    assert reader.has_broken_call == bool(broken)
+    return Read(reasoning, content, whole, reader.cut_short, broken)
 
 
 def read(family, text, *, step=None, at_limit=False, parse=json.loads, **request):

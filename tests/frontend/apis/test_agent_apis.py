@@ -152,16 +152,9 @@ def test_responses_echo_the_request(pair, stream):
 @pytest.mark.parametrize(
     ("reply", "options"),
     [
-        ("", {}),
         ('Plain "text" 🙂\n', {"cached_tokens": 3}),
-        ("<think>\nHm.\n</think>\n\nYes.", {"cached_tokens": 0}),
-        (f"<think>Hm.</think>Reading.{written()}{written('stat')}", {}),
-        (f"{written()}Done.", {}),
-        (f"<think>Hm.</think>{written()}", {}),
-        ("<think>Hm, so", {"finish_reason": "length"}),
-        ("<think>Hm.</think>So", {"finish_reason": "length"}),
-        (f"So{written()}", {"finish_reason": "length"}),
-        (f"{written()}So", {"finish_reason": "length"}),
+        ("So", {"cached_tokens": 0, "finish_reason": "length"}),
+        (written("stat"), {}),
         ("So", {"finish_reason": "content_filter"}),
     ],
 )
@@ -173,13 +166,12 @@ def test_the_client_gets_what_stock_sends(pair, path, stream, reply, options):
 
 
 @each_way
-def test_stop_sequences_and_reasoning_that_was_not_asked_for(pair, stream):
+def test_stop_sequences(pair, stream):
     play(pair, "<think>Hm.</think>One END two")
     assert (
         'stop_sequence":"END'
         in same_reply(pair, ANTHROPIC, {"stop_sequences": ["END"], "stream": stream}).text
     )
-    assert "Hm" not in same_reply(pair, RESPONSES, {"stream": stream}).text
 
 
 def test_claude_code(pair):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
+from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, CallState, Run
 
 from ...compat.switches import Switches
 from ..base import Reply
@@ -24,7 +24,24 @@ class _ChatProgress:
 
     has_begun: bool = False
     call_count: int = 0
+    undispatched_call: list[dict[str, Any]] = field(default_factory=list)  # its deltas so far
     undispatched_reasoning: list[str] = field(default_factory=list)
+
+    def delta_of(self, call: Call) -> dict[str, Any]:
+        """Only a call's first piece has its id and its name."""
+        self.call_count += call.is_first
+        fields = _call(call) if call.is_first else {"function": {"arguments": call.arguments}}
+        return {"index": self.call_count - 1, **fields}
+
+    def whole_call(self, call: Call, delta: dict[str, Any]) -> dict[str, Any] | None:
+        """Take in a piece and its delta. Return the call if that has made it whole."""
+        if call.is_first:
+            self.undispatched_call = []
+        self.undispatched_call.append(delta)
+        if call.state is not CallState.WHOLE:
+            return None
+        arguments = "".join([each["function"]["arguments"] for each in self.undispatched_call])
+        return self.undispatched_call[0] | {"function": {"name": call.name, "arguments": arguments}}
 
 
 class ChatWriter(ChoicesWriter):
@@ -92,15 +109,12 @@ class ChatWriter(ChoicesWriter):
         progress, events = self._progress[index], b""
         delta: dict[str, Any] = {}
         if kind == CALLS:
-            delta["tool_calls"] = [
-                {"index": n, **_call(call)} for n, call in enumerate(value, progress.call_count)
-            ]
-            progress.call_count += len(value)
+            delta["tool_calls"] = [progress.delta_of(call) for call in value]
+            if self._switches.tool_dispatch:
+                for call in filter(None, map(progress.whole_call, value, delta["tool_calls"])):
+                    events += data_event({"choice_index": index, "tool_call": call}, b"tool_call_dispatch")
         elif kind is not None:
             delta[self._switches.reasoning_field if kind == REASONING else "content"] = value
-        if self._switches.tool_dispatch:
-            for call in delta.get("tool_calls", ()):
-                events += data_event({"choice_index": index, "tool_call": call}, b"tool_call_dispatch")
         if self._switches.reasoning_dispatch:
             if kind == REASONING:
                 progress.undispatched_reasoning.append(value)

@@ -1,14 +1,17 @@
 """Messages as the client gets them: a stream of events, one whole message, or an error."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
+from dynamo_graphtok.chat.call_ids import carrying
 from dynamo_graphtok.chat.outcomes import Refusal
-from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, Run
+from dynamo_graphtok.chat.replies import CALLS, CONTENT, REASONING, Call, CallState, Run
 
 from ...compat.overflow import ContextOverflow
 from ..base import Reply, UnknownModel
+from ..blanks import BlankFilter
 from ..conversion import DONE, arguments_object, event, new_id
 
 _ERROR_TYPES = {
@@ -72,17 +75,22 @@ def _overflow_message(overflow: ContextOverflow) -> str:
 
 
 def _tool_use(call: Call, arguments: Any) -> dict[str, Any]:
-    return {"type": "tool_use", "id": new_id("toolu"), "name": call.name, "input": arguments}
+    return {
+        "type": "tool_use",
+        "id": new_id("toolu") + carrying(call.id),
+        "name": call.name,
+        "input": arguments,
+    }
 
 
 class MessagesWriter:
-    """The `ReplyWriter` of Messages. One content block is open at a time."""
+    """The `ReplyWriter` of Messages. One content block is open at a time, in the model's order."""
 
     streams_overflow = False
 
     def __init__(self, model: str, reply: Reply) -> None:
         self._model, self._reply = model, reply
-        self._index = -1
+        self._index, self._without_blanks = -1, BlankFilter()
         self._open: str | None = None
 
     def begin(self) -> bytes:
@@ -98,11 +106,10 @@ class MessagesWriter:
         counts["total_tokens"] = sum(counts.values())
         usage = orjson.dumps(counts)
         events: list[bytes] = []
-        for kind, value in runs:
+        for kind, value in self._without_blanks(runs):
             if kind == CALLS:
                 for call in value:
-                    events += self._start(kind, _tool_use(call, {}), usage)
-                    events += (self._delta(_DELTAS[kind], call.arguments, usage), self._stop(usage))
+                    events += self._write_call(call, usage)
                 continue
             if kind != self._open:
                 events += self._start(kind, _EMPTY_BLOCKS[kind], usage)
@@ -128,16 +135,25 @@ class MessagesWriter:
         return event("error", error=_error(refusal)) + DONE
 
     def whole(self, runs: list[Run]) -> bytes:
-        thinking = "".join([value for kind, value in runs if kind == REASONING])
-        text = "".join([value for kind, value in runs if kind == CONTENT])
-        blocks: list[dict[str, Any]] = (
-            [{**_EMPTY_BLOCKS[REASONING], "thinking": thinking}] if thinking else []
-        )
-        calls = [call for kind, calls in runs if kind == CALLS for call in calls]
-        blocks += [_tool_use(call, arguments_object(call.arguments)) for call in calls]
-        if text or not blocks:
-            blocks.append({"type": "text", "text": text})
+        blocks: list[dict[str, Any]] = []
+        for kind, value in self._without_blanks(runs):
+            if kind == CALLS:
+                blocks += [_tool_use(call, arguments_object(call.arguments)) for call in value]
+            else:
+                blocks.append({**_EMPTY_BLOCKS[kind], _EMPTY_BLOCKS[kind]["type"]: value})
         return orjson.dumps(self._message(blocks, self._ending()))
+
+    def _write_call(self, call: Call, usage: bytes) -> Iterator[bytes]:
+        """A broken call's block stays open, since a client may run a call as soon as its block stops."""
+        text = call.arguments
+        if call.is_first:
+            yield from self._start(CALLS, _tool_use(call, {}), usage)
+            if call.state is CallState.WHOLE and isinstance(wrapped := arguments_object(text), dict):
+                text = orjson.dumps(wrapped).decode()
+        if text:
+            yield self._delta(_DELTAS[CALLS], text, usage)
+        if call.state is CallState.WHOLE:
+            yield self._stop(usage)
 
     def _start(self, kind: str, block: dict[str, Any], usage: bytes) -> tuple[bytes, bytes]:
         stop = self._stop(usage)

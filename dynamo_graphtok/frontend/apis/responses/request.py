@@ -69,6 +69,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     thinking_token_budget: U32 | None = None
 
     stream: bool | None = None
+    include: list[str] | None = None
     max_output_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None  # Dynamo's other name for it
     temperature: Temperature | None = None
@@ -236,6 +237,10 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             "frequency_penalty": 0.0,
             "store": bool(self.store),
         }
-        # A stored response needs its reasoning as an item, for the next turn to refer to.
-        shows_reasoning = bool(self.store or (self.reasoning and self.reasoning.summary))
-        return ResponsesWriter(echo, tools.origins, replies[0], shows_reasoning=shows_reasoning)
+        return ResponsesWriter(
+            echo,
+            tools.origins,
+            replies[0],
+            has_summary=bool(self.reasoning and self.reasoning.summary),
+            is_encrypted="reasoning.encrypted_content" in (self.include or ()),
+        )
