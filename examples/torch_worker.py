@@ -1,6 +1,6 @@
 """A small Dynamo worker that runs a real model with torch: ids in, ids out, one token a chunk.
 
-It honours temperature, top_p, top_k, seed and the token limits. It is an example, with no batching.
+It honours temperature, top_p, top_k, seed, logprobs and the token limits. It is an example, with no batching.
 """
 
 import argparse
@@ -18,13 +18,22 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 
+def top_logprobs(logits: Any, token: int, count: int) -> list[dict[str, Any]]:
+    """Score `token`, and then the `count` likeliest tokens, as Dynamo's workers list them."""
+    logprobs = logits.log_softmax(-1)
+    return [
+        {"token_id": each, "rank": int((logprobs >= logprobs[each]).sum()), "logprob": float(logprobs[each])}
+        for each in dict.fromkeys([token, *logprobs.topk(count).indices.tolist()])
+    ]
+
+
 class Engine:
     def __init__(self, folder: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
         ids = array.array("I", request["token_ids"]).tolist()  # a list, or bytes with DYN_TOKEN_IDS_AS_BYTES
-        sampling = request["sampling_options"]
+        sampling, wanted = request["sampling_options"], request["output_options"]
         limit = request["stop_conditions"].get("max_tokens")
         room = self._model.config.max_position_embeddings - len(ids)
         generator = torch.Generator()
@@ -34,14 +43,32 @@ class Engine:
         for _ in range(min(limit or room, room)):
             if context.is_stopped():
                 return
-            ids = [await asyncio.to_thread(self._next_token, ids, cache, sampling, generator)]
-            yield {"token_ids": ids}
+            chunk = await asyncio.to_thread(self._next_chunk, ids, cache, sampling, wanted, generator)
+            ids = chunk["token_ids"]
+            wanted = {"logprobs": wanted.get("logprobs")}  # the prompt is scored once
+            yield chunk
         yield {"token_ids": [], "finish_reason": "length"}
 
     @torch.inference_mode()
-    def _next_token(self, ids: list[int], cache: Any, sampling: dict[str, Any], generator: Any) -> int:
+    def _next_chunk(
+        self, ids: list[int], cache: Any, sampling: dict[str, Any], wanted: dict[str, Any], generator: Any
+    ) -> dict[str, Any]:
         inputs: Any = torch.tensor([ids])
-        logits = self._model(inputs, past_key_values=cache, logits_to_keep=1).logits[:, -1]
+        for_prompt = wanted.get("prompt_logprobs")
+        kept = 1 if for_prompt is None else len(ids)
+        logits = self._model(inputs, past_key_values=cache, logits_to_keep=kept).logits[0]
+        token = self._sample(inputs, logits[-1:], sampling, generator)
+        chunk: dict[str, Any] = {"token_ids": [token]}
+        if (count := wanted.get("logprobs")) is not None:
+            scores = top_logprobs(logits[-1], token, count)
+            chunk |= {"log_probs": [scores[0]["logprob"]], "top_logprobs": [scores]}
+        if for_prompt is not None:
+            rows = (top_logprobs(row, given, for_prompt) for row, given in zip(logits, ids[1:], strict=False))
+            places = [{str(score.pop("token_id")): score for score in scores} for scores in rows]
+            chunk["engine_data"] = {"prompt_logprobs": [None, *places]}
+        return chunk
+
+    def _sample(self, inputs: Any, logits: Any, sampling: dict[str, Any], generator: Any) -> int:
         if sampling.get("temperature") == 0:
             return int(logits.argmax())
         logits = logits / (sampling.get("temperature") or 1.0)

@@ -44,6 +44,7 @@ class TokenLog:
         self._top = None if settings.logprob_token_ids else settings.top_logprobs or 0
         self.prompt = np.frombuffer(prompt, "<u4")
         self.has_logprobs = bool(settings.logprobs)
+        self._scores_prompt = settings.prompt_logprobs is not None
         self.engine_data: dict[str, Any] = {}
         self.routing: dict[str, Any] = {}
         self._ids: list[int] = []
@@ -59,6 +60,11 @@ class TokenLog:
             or settings.prompt_logprobs is not None
             or (nvext and (nvext.annotations or {*settings.extra_fields} - _REPORTED_WITHOUT_A_LOG))
         )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the reply may be cancelled. Engines send the prompt's logprobs only at its end."""
+        return not self._scores_prompt or "prompt_logprobs" in self.engine_data
 
     def add(self, chunk: dict[str, Any]) -> None:
         """Take in a worker's chunk. One from stock names its `scored_ids`, since those can lag behind."""
@@ -85,7 +91,7 @@ class TokenLog:
         return scored
 
     def scored_prompt(self) -> Iterator[ScoredToken]:
-        """Yield the prompt's tokens. Workers send their logprobs with the reply's last chunk."""
+        """Yield the prompt's tokens, once the reply has ended."""
         places = self.engine_data.get("prompt_logprobs") or repeat(None)
         for token, place in zip(self.prompt.tolist(), places, strict=False):
             candidates = _ranked((int(key), entry["logprob"]) for key, entry in (place or {}).items())

@@ -27,6 +27,8 @@ from .stock_request import StockRequest
 
 _ABOUT_THE_BODY = ("content-length", "content-encoding", "accept-encoding")
 _LONGEST_SESSION = 256
+_MOST_HEADERS = 90  # Dynamo takes 100, and a few are added
+_MEANINGFUL = ("x-dynamo-", "x-claude-code-", "x-codex-", "x-session-", "x-tenant-", "thread-", "trace")
 _TOKEN_PREFIX = len("token_id:")
 _ROUTERS_FIELDS = ("worker_id", "timing", "token_ids")
 _ENGINES_FIELDS = ("prompt_logprobs", "routed_experts")
@@ -53,7 +55,11 @@ def stock_headers(
 ) -> CIMultiDict[str]:
     """Return the client's headers that stock is to see. `session` is the one that they name."""
     unwanted = (*_ABOUT_THE_BODY, "x-dynamo-request-id", *(HINT_HEADERS if switches.no_nvext or pin else ()))
-    headers = CIMultiDict(pair for pair in end_to_end(given, unwanted).items() if pair[1].isascii())
+    readable = [pair for pair in end_to_end(given, unwanted).items() if pair[1].isascii()]
+    if len(readable) > _MOST_HEADERS:  # others are read only for a request trace
+        meaningful = (*_MEANINGFUL, switches.metadata_prefix)
+        readable.sort(key=lambda pair: not pair[0].lower().startswith(meaningful))
+    headers = CIMultiDict(readable[:_MOST_HEADERS])
     if session and switches.session_affinity and (pin or len(session) > _LONGEST_SESSION):
         # Stock refuses a longer name, and a session that it has bound to another worker than the pinned one.
         headers["x-dynamo-session-id"] = blake3(f"{session} {pin and pin.worker}".encode()).hexdigest()

@@ -79,7 +79,7 @@ class ChunkCoalescer:
                             await self._flush()
                     elif self._timer is None:
                         self._timer = self._loop.call_later(self._hold_seconds, self._on_timer, limit)
-                    if reader.stopped:
+                    if reader.stopped and self._may_cancel():
                         break
                     if timeout_seconds:
                         limit.reschedule(self._loop.time() + timeout_seconds)
@@ -128,6 +128,9 @@ class ChunkCoalescer:
             reply.stop_reason = chunk.get("stop_reason")
         return finish_reason
 
+    def _may_cancel(self) -> bool:
+        return self._reply.log is None or self._reply.log.is_complete
+
     def _measure(self) -> None:
         tokens, chunks, seconds = self._record.after_first_chunk()
         if tokens >= _MEASURED_TOKENS:
@@ -144,7 +147,7 @@ class ChunkCoalescer:
         self._feed()
         if not self._reply.reader.stopped:
             self._late_flush = asyncio.ensure_future(self._flush()) if self._flush else None
-        elif not limit.expired():
+        elif self._may_cancel() and not limit.expired():
             limit.reschedule(self._loop.time())  # stop waiting for the next chunk
 
     def _finish(self, finish_reason: Any) -> None:

@@ -1,4 +1,4 @@
-"""An agent's screenshots: the worker gets what stock would send, and the reply's calls are read here."""
+"""An agent's screenshots: stock routes them by their content, and the reply's calls are read here."""
 
 import json
 
@@ -55,7 +55,7 @@ TURNS = {
     ],
     ANTHROPIC: [
         turn("user", text("a"), text(LONG), image("AAAA")),
-        turn("assistant", text("x"), use()),
+        turn("assistant", text("x"), use(input={})),
         turn("user", result([text("r"), image("BBBB")]), image("CC==")),
     ],
     RESPONSES: [

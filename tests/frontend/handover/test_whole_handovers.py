@@ -23,7 +23,7 @@ WITH_MEDIA = {
     CHAT: [turn("user", text(LONG), IMAGE_URL, text(" b ")), ANSWER, turn("user", VIDEO_URL)],
     ANTHROPIC: [
         turn("user", text("a"), text(LONG), IMAGE),
-        turn("assistant", text("x"), use()),
+        turn("assistant", text("x"), use(input={})),
         turn("user", result([text("r"), IMAGE])),
     ],
     RESPONSES: [turn("user", INPUT_IMAGE), ANSWER, call(), output([part(LONG), INPUT_IMAGE])],

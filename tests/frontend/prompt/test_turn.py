@@ -11,7 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dynamo_graphtok.chat.outcomes import HandOver, Refusal
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import ChatTemplate
 from dynamo_graphtok.frontend.apis.base import UNREADABLE
 from dynamo_graphtok.frontend.apis.chat import CHAT
@@ -199,7 +199,7 @@ def test_a_long_body_whose_elements_are_not_where_a_search_finds_them(layout, in
 def test_a_bad_ending_is_found_after_a_known_start(ending):
     history, body = roomy(), json.dumps({"model": "m", "messages": LONG}).encode()
     serve(history, body)
-    with pytest.raises((HandOver, *UNREADABLE)):
+    with pytest.raises((Refusal, *UNREADABLE)):
         serve(history, body[:-2] + ending)
 
 
