@@ -124,10 +124,18 @@ def add_guidance(
     """
     reasoning_parser = card.runtime["reasoning_parser"]
     is_open = prompt_tail.rstrip().endswith(_opening_tag(card))
-    guided = _guided_decoding(asked, is_open, card)
+    may_reason = bool(reasoning_parser) and _requires_reasoning(reasoning_parser, asked, arguments or {})
+    boundary = (card.runtime.get("structural_tag") or {}).get("reasoning_boundary", "auto")
+    # vLLM holds a grammar back until the reasoning ends. SGLang does so if reasoning is required.
+    worker_waits = card.engine_data.get("tool_call_structural_tag_excludes_reasoning") is True or (
+        may_reason
+        and boundary == "auto"
+        and card.engine_data.get("tool_call_structural_tag_reasoning_gate") is True
+    )
+    guided = _guided_decoding(asked, is_open and not worker_waits, card)
     if guided:
         request["sampling_options"]["guided_decoding"] = guided
-    if reasoning_parser and _requires_reasoning(reasoning_parser, asked, arguments or {}):
+    if may_reason and not (is_open and boundary == "structural_tag" and "structural_tag" in (guided or ())):
         request["require_reasoning"] = True
     if is_open and reasoning_parser in _TOLD_OF_OPEN_REASONING:
         request["extra_args"] = (request.get("extra_args") or {}) | {"reasoning_ended": False}
@@ -152,7 +160,7 @@ def _requires_reasoning(parser: str, asked: Constraints, arguments: Mapping[str,
     return form.default is not None and form.is_enabled(arguments)
 
 
-def _guided_decoding(asked: Constraints, is_open: bool, card: Card) -> dict[str, Any] | None:
+def _guided_decoding(asked: Constraints, starts_in_reasoning: bool, card: Card) -> dict[str, Any] | None:
     policy, parser = card.runtime.get("structural_tag"), card.runtime["tool_call_parser"]
     if content := content_grammar(asked):
         may_call = asked.tools and asked.tool_choice != "none"
@@ -164,11 +172,11 @@ def _guided_decoding(asked: Constraints, is_open: bool, card: Card) -> dict[str,
     functions = _chosen(asked)
     if parser in LAYOUTS and _wants_tag(asked, functions, card):
         key, memo = (
-            (card, asked.tool_choice, asked.parallel_tool_calls, is_open),
+            (card, asked.tool_choice, asked.parallel_tool_calls, starts_in_reasoning),
             asked.memo or TagMemo(),
         )
         if memo.key != key:
-            memo.tag, memo.key = _structural_tag(asked, functions, is_open, card), key
+            memo.tag, memo.key = _structural_tag(asked, functions, starts_in_reasoning, card), key
             memo.nbytes = _BYTES_PER_JSON_BYTE * len(msgspec.json.encode(memo.tag))
         return {"structural_tag": memo.tag}
     if not asked.is_forced or parser in _KIMI_K3:
@@ -230,7 +238,7 @@ def _wants_tag(asked: Constraints, functions: list[Function], card: Card) -> boo
 
 
 def _structural_tag(
-    asked: Constraints, functions: list[Function], is_open: bool, card: Card
+    asked: Constraints, functions: list[Function], starts_in_reasoning: bool, card: Card
 ) -> dict[str, Any]:
     policy, layout = card.runtime.get("structural_tag") or {}, LAYOUTS[card.runtime["tool_call_parser"]]
 
@@ -242,8 +250,7 @@ def _structural_tag(
     grammar = layout.build(
         AllowedCalls(tools, asked.is_forced, asked.is_named, asked.parallel_tool_calls is False)
     )
-    worker_reads_reasoning = card.engine_data.get("tool_call_structural_tag_excludes_reasoning") is True
-    if is_open and (asked.is_forced or layout.always) and not worker_reads_reasoning:
+    if starts_in_reasoning and (asked.is_forced or layout.always):
         grammar = xg.sequence(layout.reasoning, grammar)
     return {"type": "structural_tag", "format": grammar}
 
