@@ -33,12 +33,15 @@ class TagLayout(NamedTuple):
     always: bool = False
 
 
-def _hermes(calls: AllowedCalls) -> xg.Part:
-    tags = [
-        xg.tag(f'<tool_call>\n{{"name": "{name}", "arguments": ', xg.schema(schema), "}\n</tool_call>")
-        for name, schema in calls.tools
-    ]
-    return xg.triggered("<tool_call>", tags, calls.is_forced, calls.only_one)
+def _envelopes(trigger: str, space: str, key: str, closing: str) -> Callable[[AllowedCalls], xg.Part]:
+    def build(calls: AllowedCalls) -> xg.Part:
+        tags = [
+            xg.tag(f'{trigger}{space}{{"name": "{name}", "{key}": ', xg.schema(schema), f"}}{space}{closing}")
+            for name, schema in calls.tools
+        ]
+        return xg.triggered(trigger, tags, calls.is_forced, calls.only_one)
+
+    return build
 
 
 def _qwen_xml(calls: AllowedCalls) -> xg.Part:
@@ -126,7 +129,11 @@ def _kimi_k3(calls: AllowedCalls) -> xg.Part:
 
 
 _LAYOUTS = {
-    "hermes qwen25": TagLayout(_hermes),
+    "hermes qwen25": TagLayout(_envelopes("<tool_call>", "\n", "arguments", "</tool_call>")),
+    "inkling": TagLayout(
+        _envelopes("<|content_invoke_tool_json|>", "", "args", "<|end_message|>"),
+        xg.tag("", xg.any_text(), "<|end_message|>"),
+    ),
     "qwen3_coder nemotron_nano": TagLayout(_qwen_xml),
     "glm47": TagLayout(_glm, xg.tag("", xg.any_text(_GLM_MARKUP), "</think>"), always=True),
     "deepseek_v3_2": _dsml("function_calls"),
