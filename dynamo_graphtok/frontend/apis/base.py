@@ -60,6 +60,7 @@ class Reply:
     prompt_tokens: int
     reader: ReplyReader
     log: TokenLog | None = None  # if the request asks for more than the text
+    extra_fields: Sequence[str] = ()  # those of `nvext` that it asks for
     worker_usage: dict[str, Any] = field(default_factory=dict)
     finish_reason: str | None = None  # "stop", "length", "tool_calls" or "content_filter", once it has ended
     worker_finish_reason: str | None = None  # Dynamo's own word for it, such as "eos"
@@ -80,8 +81,8 @@ class Reply:
             usage["completion_tokens_details"] = {**details, "reasoning_tokens": self.reader.reasoning_tokens}
         return usage
 
-    def extensions(self, wanted: Sequence[str], *, is_last: bool) -> dict[str, Any]:
-        """Return what is new of the `nvext` that Dynamo adds to a reply. `wanted` names its fields."""
+    def extensions(self, *, is_last: bool) -> dict[str, Any]:
+        """Return what is new of the `nvext` that Dynamo adds to a reply."""
         known: dict[str, Any] = {}
         nvext: dict[str, Any] = {}
         if is_last:
@@ -92,7 +93,7 @@ class Reply:
             if is_last:
                 known |= {name: log.engine_data.get(name) for name in ("prompt_logprobs", "routed_experts")}
                 known |= {"prompt_token_ids": log.prompt, "engine_data": log.engine_data or None}
-        return nvext | {name: known[name] for name in wanted if known.get(name) is not None}
+        return nvext | {name: known[name] for name in self.extra_fields if known.get(name) is not None}
 
 
 class ReplyWriter(Protocol):

@@ -47,7 +47,6 @@ class ChoicesWriter(abc.ABC):
         self._ends_with_usage = switches.always_usage or bool(options and options.include_usage)
         self._always_has_usage = self._ends_with_usage and bool(options and options.continuous_usage_stats)
         self._returns_ids = settings.return_token_ids
-        self._extra_fields = settings.extra_fields
         self._annotations = (settings.nvext and settings.nvext.annotations) or ()
 
     @abc.abstractmethod
@@ -97,7 +96,7 @@ class ChoicesWriter(abc.ABC):
 
     def _top_level(self, index: int, *, is_last: bool) -> dict[str, Any]:
         """Return what stands beside the choices in a chunk or a whole reply."""
-        nvext = self._replies[index].extensions(self._extra_fields, is_last=is_last)
+        nvext = self._replies[index].extensions(is_last=is_last)
         return {"nvext": nvext} if nvext else {}
 
     def _usage(self) -> dict[str, Any]:

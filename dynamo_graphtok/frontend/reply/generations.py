@@ -59,4 +59,4 @@ def _reply(model: Preprocessor, order: WorkOrder, prompt: TokenizedPrompt, name:
     settings, log = order.settings, None
     if TokenLog.is_needed(settings):
         log = TokenLog(settings, model.tokenizer.model.decoder, prompt.ids)
-    return Reply(name, prompt.tokens, order.start_reader(), log)
+    return Reply(name, prompt.tokens, order.start_reader(), log, settings.extra_fields)

@@ -56,8 +56,8 @@ class OutputItem:
         raise NotImplementedError
 
 
-def _output_text(text: str) -> dict[str, Any]:
-    return {"type": "output_text", "annotations": [], "logprobs": [], "text": text}
+def _output_text(text: str, logprobs: list[Any]) -> dict[str, Any]:
+    return {"type": "output_text", "annotations": [], "logprobs": logprobs, "text": text}
 
 
 class MessageItem(OutputItem):
@@ -65,13 +65,14 @@ class MessageItem(OutputItem):
 
     def __init__(self) -> None:
         super().__init__("message", "msg", role="assistant", content=[])
+        self.logprobs: list[dict[str, Any]] = []
 
     def opening(self) -> Iterator[Event]:
-        yield "content_part.added", {"content_index": 0, "part": _output_text("")}
+        yield "content_part.added", {"content_index": 0, "part": _output_text("", [])}
 
     def _fill(self, text: str) -> Iterator[Event]:
-        self.fields["content"] = [part := _output_text(text)]
-        yield "output_text.done", {"content_index": 0, "text": text, "logprobs": []}
+        self.fields["content"] = [part := _output_text(text, self.logprobs)]
+        yield "output_text.done", {"content_index": 0, "text": text, "logprobs": self.logprobs}
         yield "content_part.done", {"content_index": 0, "part": part}
 
 

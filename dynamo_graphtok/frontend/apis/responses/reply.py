@@ -13,7 +13,7 @@ from dynamo_graphtok.chat.replies import CALLS, REASONING, Call, CallState, Run
 from ...compat.overflow import ContextOverflow
 from ..base import Reply
 from ..blanks import BlankFilter
-from ..conversion import DONE, event, new_id
+from ..conversion import DONE, dumps, event, new_id
 from .output_items import (
     COMPLETED,
     IN_PROGRESS,
@@ -23,6 +23,7 @@ from .output_items import (
     ReasoningItem,
     call_item,
 )
+from .text_logprobs import TextLogprobs
 from .tools import Origins
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -61,6 +62,7 @@ class ResponsesWriter:
         self._echo = _encode({"id": self.id, "created_at": int(time.time()), **echo})[:-1]
         self._origins, self._reply, self._without_blanks = origins, reply, BlankFilter()
         self._reasoning = functools.partial(ReasoningItem, has_summary=has_summary, is_encrypted=is_encrypted)
+        self._logprobs = TextLogprobs(reply, reply.log) if reply.log and reply.log.has_logprobs else None
         self._sequence = 0
         self._is_streamed = False
         self._kind = ""  # of the open item
@@ -123,6 +125,12 @@ class ResponsesWriter:
 
     def _add(self, text: str) -> bytes:
         assert self._item
+        if self._logprobs and isinstance(item := self._item, MessageItem):
+            item.logprobs += (logprobs := self._logprobs.entries(item.add(text)))
+            fields = {"content_index": 0, "delta": text, "logprobs": logprobs}
+            return self._event("output_text.delta", **self._place(item), **fields) if self._delta else b""
+        if self._logprobs:
+            self._logprobs.skip(text)
         if not ((shown := self._item.add(text)) and self._delta):
             return b""
         self._sequence += 1
@@ -158,7 +166,7 @@ class ResponsesWriter:
 
     def _response(self, status: str, error: dict[str, str] | None = None) -> tuple[bytes, ...]:
         reason = _INCOMPLETE_REASONS.get(self._reply.finish_reason or "")
-        state = {
+        state: dict[str, Any] = {
             "status": status,
             "completed_at": int(time.time()) if status == COMPLETED else None,
             "error": error,
@@ -166,7 +174,9 @@ class ResponsesWriter:
             "output": self.output,
             "usage": self._usage() if status in (COMPLETED, INCOMPLETE) else None,
         }
-        return self._echo, b',"tools":', self._origins.echo, b",", orjson.dumps(state)[1:]
+        if status in (COMPLETED, INCOMPLETE) and (nvext := self._reply.extensions(is_last=True)):
+            state["nvext"] = nvext
+        return self._echo, b',"tools":', self._origins.echo, b",", dumps(state)[1:]
 
     def _usage(self) -> dict[str, Any]:
         usage = self._reply.usage()

@@ -17,7 +17,7 @@ from ...compat.thinking import fold_thinking, given_arguments
 from ..base import Message, ReadText, Reply, ReplyWriter, Toolset
 from ..conversion import hosted_refusal, missing, named_choice, require_own_tool
 from ..raw_json import NULL
-from ..settings import U32, NvExt, ReasoningEffort, Settings, Temperature, TokenLimit, TopP
+from ..settings import U32, NvExt, ReasoningEffort, Settings, Temperature, TokenLimit, TopLogprobs, TopP
 from .items import Group, RefersToStore, read_items, with_opening
 from .reply import ResponsesWriter
 from .tools import CUSTOM, FUNCTION, SEARCH, Origins, read_toolset, with_added
@@ -70,6 +70,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
 
     stream: bool | None = None
     include: list[str] | None = None
+    top_logprobs: TopLogprobs | None = None
     max_output_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None  # Dynamo's other name for it
     temperature: Temperature | None = None
@@ -161,6 +162,8 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             max_completion_tokens=self.max_output_tokens or self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
+            logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
+            top_logprobs=self.top_logprobs,
             cache_salt=self.cache_salt,
             nvext=self.nvext,
         )
@@ -230,7 +233,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
             "temperature": 1.0 if self.temperature is None else self.temperature,
             "text": self.text or _Text(),
             "tool_choice": self.tool_choice or "auto",
-            "top_logprobs": 0,
+            "top_logprobs": self.top_logprobs or 0,
             "top_p": 1.0 if self.top_p is None else self.top_p,
             "truncation": self.truncation or "disabled",
             "presence_penalty": 0.0,
