@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from ..compat.switches import Switches
 from ..handover.relay import LOOPBACK
 from .budget import ReplicaPlan
 from .children import Child, OptionalChild
@@ -73,6 +74,8 @@ class Commands:
         command = [f"{__package__}.member", *self.on_loopback(port)]
         # Its own tokenizer is slow, and only this cache of prefixes keeps a conversation's next turn cheap.
         env = {"DYN_TOKENIZER_CACHE_BYTES": str(cache_bytes)}
+        # Its own streams get comments while they are silent. By default it sends none.
+        env["DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS"] = str(round(Switches.keep_alive_seconds * 1000))
         # Otherwise glibc gives each request's large buffers back to the kernel, and faults them in again.
         env |= {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
         # It takes our ids in `nvext`, so the replicas keep that from clients if the operator wants it off.

@@ -7,6 +7,7 @@ its state, such as the list of models. All other work goes to the stock frontend
 import asyncio
 import contextlib
 import functools
+import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -38,6 +39,8 @@ from .drain import SHUTTING_DOWN, Drain
 from .gate import Gate
 from .http2 import Http2Clients
 from .path import RequestPath, Transfer
+
+logger = logging.getLogger(__name__)
 
 STOCK_METRICS_PATH = "/metrics/stock"
 
@@ -151,6 +154,11 @@ class Server:
             return self._refuse(Refusal(400, "The request's body could not be read."), api)
         except (aiohttp.ClientError, ConnectionError):
             return self._refuse(Refusal(503, KINDS[503].message), api)
+        except Exception:
+            if request.writer.output_size:  # the response has begun, so only closing it can tell the client
+                raise
+            logger.exception("A request to %s failed", api.name)
+            return self._refuse(Refusal(500, KINDS[500].message), api)
         finally:
             self.drain.work.discard(asyncio.current_task())
 
