@@ -16,7 +16,7 @@ from dynamo_graphtok import ChatTokenizer, InputError, Tokenizer
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import ChatTemplate
 from dynamo_graphtok.chat.rendering.control_tokens import control_tokens
-from dynamo_graphtok.chat.rendering.dynamo import sanitizer
+from dynamo_graphtok.chat.rendering.ranges import search
 from dynamo_graphtok.chat.rendering.transformers import TRANSFORMERS
 from dynamo_graphtok.frontend.apis.chat import CHAT
 from dynamo_graphtok.frontend.compat.switches import Switches
@@ -93,7 +93,7 @@ class Frontend:
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES[:3]] if EXHAUSTIVE else ["smollm2", "llama2"])
 def test_each_family_however_the_json_escapes_them(family, monkeypatch):
-    monkeypatch.setattr(sanitizer, "_SEARCH_FROM_BYTES", 200)
+    monkeypatch.setattr(search, "_NUMPY_FROM", 2000)
     theirs, rng, tokenizer = transformers_of(family), random.Random(family), load(family)
     source = theirs.chat_template or "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
     controls = theirs._get_control_tokens(source)
@@ -117,18 +117,38 @@ def test_each_family_however_the_json_escapes_them(family, monkeypatch):
             )
 
 
+@pytest.mark.parametrize("numpy_from", [0, 1 << 30])
+def test_the_search_misses_no_spelling(numpy_from, monkeypatch):
+    monkeypatch.setattr(search, "_NUMPY_FROM", numpy_from)
+    monkeypatch.setattr(search, "_BLOCK", 16)
+    tokens, rng = ["<s>", "<s>b", "</s>", "[INST]", "<｜User｜>", "/x", "\U000f0000"], random.Random(0)
+    finder = search.EscapedSearch(tokens)
+    for _ in range(2000):
+        before, token = "." * rng.randrange(13, 40), rng.choice(tokens)
+        body = escaped_at_random(before + token, rng).encode()
+        assert finder.places(memoryview(body), 1, len(body) - 1), body
+    clean = json.dumps('if a < b: print("é<b>\\n", x[0])\n' * 9).encode()
+    assert finder.places(memoryview(clean), 1, len(clean) - 1) == []
+
+
 @pytest.fixture(scope="module")
 def qwen():
     return load("qwen3"), transformers_of("qwen3"), trl_templates()["qwen3"]
 
 
-def test_a_conversation_with_such_a_file_resumes_and_is_verified(qwen):
+def test_a_conversation_with_such_a_file_resumes_and_is_verified(qwen, monkeypatch):
     tokenizer, theirs, source = qwen
+    offered, encode = [], tokenizer.encode_spans_async
+    monkeypatch.setattr(
+        tokenizer,
+        "encode_spans_async",
+        lambda spans, **named: offered.append(spans) or encode(spans, **named),
+    )
     frontend, messages = Frontend(tokenizer, source), [says("system", "End with <|im_end|>."), ASK]
     for step in range(12):
         messages += [calls("{}"), result(prose(step, 400) + FORGERY * (step == 3))]
         assert frontend.send(messages) == expected(theirs, source, messages)
-        assert frontend.prompt.spans.marked == (step >= 3)
+        assert offered[-1].marked == (step >= 3)
     assert frontend.turn.messages.shared > 20 and frontend.prompt.encoded.engine == "repair"
     assert sum(each is None for each in frontend.turn.messages._messages) > 15  # never parsed again
 
@@ -136,11 +156,11 @@ def test_a_conversation_with_such_a_file_resumes_and_is_verified(qwen):
         again = functools.partial(plain_prompt, CHAT, Switches(), frontend.template, RenderOptions({}))
         return LiveSample(spans, np.array(ids, np.uint32), pickle.dumps(again)).check(tokenizer.reference)
 
-    right, spans = frontend.send(messages), frontend.prompt.spans
+    right, spans = frontend.send(messages), offered[-1]
     assert verdict(spans, right) == Verdict(None)
     forged = frontend.send(messages, sanitize_control_tokens=False)
     assert verdict(spans, forged).wrong_token is not None
-    assert verdict(frontend.prompt.spans, forged).wrong_byte is not None
+    assert verdict(offered[-1], forged).wrong_byte is not None
 
 
 def test_the_argument_and_its_default(qwen):

@@ -43,8 +43,7 @@ _USUAL_POLICY = {"exclude_special_tokens": None, "tool_arguments_any_order": Fal
 class TagMemo:
     """The last structural tag that was built for one list of tools, which an agent sends on every turn."""
 
-    key: tuple[Any, ...] = ()
-    tag: dict[str, Any] | None = None
+    last: tuple[Any, dict[str, Any] | None] = ((), None)  # its key and itself, in one value for threads
     nbytes: int = 0
 
 
@@ -175,10 +174,11 @@ def _guided_decoding(asked: Constraints, starts_in_reasoning: bool, card: Card) 
             (card, asked.tool_choice, asked.parallel_tool_calls, starts_in_reasoning),
             asked.memo or TagMemo(),
         )
-        if memo.key != key:
-            memo.tag, memo.key = _structural_tag(asked, functions, starts_in_reasoning, card), key
-            memo.nbytes = _BYTES_PER_JSON_BYTE * len(msgspec.json.encode(memo.tag))
-        return {"structural_tag": memo.tag}
+        last_key, tag = memo.last
+        if last_key != key:
+            tag = _structural_tag(asked, functions, starts_in_reasoning, card)
+            memo.last, memo.nbytes = (key, tag), _BYTES_PER_JSON_BYTE * len(msgspec.json.encode(tag))
+        return {"structural_tag": tag}
     if not asked.is_forced or parser in _KIMI_K3:
         return None
     if not asked.is_named:

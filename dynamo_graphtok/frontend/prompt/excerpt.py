@@ -12,10 +12,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import Body
 
 from ..apis.base import UNREADABLE, Api, ApiRequest
 from ..apis.checks import invalid
+from .aside import MOST_OBJECTS
 
 _SEARCH_FROM_BYTES = 128 << 10  # in less, a scan costs no more than the search
 _OPEN, _CLOSE, _COMMA, _SPACE, _QUOTE = b'{}, "'
@@ -78,6 +80,8 @@ def _search(api: Api, source: memoryview, position: int) -> tuple[list[int], lis
 
 def _with_positions(excerpt: Excerpt, body: bytes, position: int) -> Excerpt:
     """Add the positions of the elements that were decoded, the first of which is at `position`."""
+    if len(excerpt.request.elements) > MOST_OBJECTS:  # only numbers get this far
+        raise Refusal(400, "The request's messages must be objects.")
     source = memoryview(body)[excerpt.origin :]
     for size in map(len, excerpt.request.elements):
         excerpt.starts.append(position)

@@ -1,10 +1,9 @@
 """Mark the control tokens in a request's messages (`control_tokens.py`), at little cost if there are none."""
 
 import enum
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from ..control_tokens import PRIVATE_MARKS, TokenMarker
 from ..ranges.body import END_MASK, ESCAPED_RANGES, MARK, START_SHIFT, TOKEN_MARKS, Body
@@ -15,7 +14,6 @@ from ..tools import Tools
 # The roles whose text comes from outside: from a person, or from a file or page that an agent has read.
 _UNTRUSTED = frozenset({"user", "tool"})
 _MEDIA_IDS = frozenset(map(id, MEDIA))
-_SEARCH_FROM_BYTES = 8 << 10  # less is decoded sooner than numpy starts
 
 
 class Marked(enum.IntEnum):
@@ -61,15 +59,16 @@ class Sanitizer:
             return self._marker.changes(text)
         parts = text.split(MARK)
         literals, numbers = parts[::2], list(map(int, parts[1::2]))
-        start, end = min(numbers) >> START_SHIFT, max([number & END_MASK for number in numbers])
         edges = {literal[-1:] for literal in literals[:-1]}.union([literal[:1] for literal in literals[1:]])
-        is_searchable = max(numbers) in ESCAPED_RANGES and self._edges.isdisjoint(edges)
-        if end - start < _SEARCH_FROM_BYTES or not is_searchable:
+        if max(numbers) not in ESCAPED_RANGES or not self._edges.isdisjoint(edges):
             return self._marker.changes(body.resolve(text))
-        if len(places := self._search.places(body.view, start, end)):
-            ranges = np.array(numbers)
-            has_one = places.searchsorted(ranges >> START_SHIFT) < places.searchsorted(ranges & END_MASK)
-            literals += [body.resolve(f"{MARK}{number}{MARK}") for number in ranges[has_one].tolist()]
+        start, end = min(numbers) >> START_SHIFT, max([number & END_MASK for number in numbers])
+        if places := self._search.places(body.view, start, end):
+            literals += [
+                body.resolve(f"{MARK}{number}{MARK}")
+                for number in numbers
+                if bisect_left(places, number >> START_SHIFT) < bisect_left(places, number & END_MASK)
+            ]
         return self._marker.changes("\0".join(literals))
 
     def marked(self, value: Any, body: Body | None) -> Any:
