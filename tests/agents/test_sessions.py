@@ -17,7 +17,7 @@ from dynamo_graphtok.local import Cluster, Frontend, Script
 from tests.agents import recipe
 from tests.agents.clients import AiSdk, ClaudeCode, Codex, OpenCode
 from tests.support.families import expected, reference
-from tests.support.pair import metric
+from tests.support.pair import ask, metric
 
 ROOT = Path(__file__).parents[2]
 TASK, SUMMARY, ANSWER = "Find the password.", "Only c.txt is left to read.", "The password is rhubarb."
@@ -35,9 +35,12 @@ class Deployment:
         self.restart_worker()
 
     def restart_worker(self):
-        """Kill the only worker, and start another once the model is no longer listed."""
+        """Kill the only worker, and start another once Dynamo has forgotten the model."""
         self._process.stop(signal.SIGKILL)
-        self.cluster.wait_until(lambda: not self._frontend.serves([self.model.name]))
+        if self._taken:
+            probe = {"model": self.model.name, "prompt": "a"}
+            self.cluster.wait_until(lambda: "has no worker" in ask(recipe.PORT, "/tokenize", probe).text)
+            time.sleep(3)
         arguments = ["-m", "tests.agents.prompted_worker", str(self.worker.folder)]
         self._process = self.cluster.start("worker", arguments)
         self.cluster.wait_until(lambda: self._frontend.serves([self.model.name]), 300)

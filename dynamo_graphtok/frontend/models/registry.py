@@ -16,7 +16,7 @@ from dynamo._core import Context
 from dynamo.llm import PythonAsyncEngine
 from multidict import CIMultiDictProxy
 
-from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.outcomes import HandOver, Refusal
 from dynamo_graphtok.chat.rendering import ChatTemplate
 from dynamo_graphtok.chat.replies import ReplyFormat
 from dynamo_graphtok.errors import TokenizerFileError, Uncovered
@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 _VERIFIER_START_SECONDS = 10
 _ARRIVAL_SECONDS = 60
+_RETURN_SECONDS = 900  # for a model's last worker to start again. Agents retry a 503, and give up at a 404.
 _POLL_SECONDS = 0.1
 _RELEASE_SECONDS = 0.5  # for Dynamo to drop the rest of a model
 _LISTING_SECONDS = 1  # from the end of a model's loading until Dynamo lists it, at the most
@@ -89,6 +90,7 @@ class ModelRegistry:
         self._stand_ins = StandInRequests(dynamo, switches.metadata_prefix)
         self._dynamo, self._adapters = dynamo, AdapterBases()
         self._by_name: dict[str, list[weakref.ref[WorkerSet]]] = {}
+        self._awaited_until: dict[str, float] = {}  # by the name of a model that has lost a set of workers
         self._tokenizers: weakref.WeakValueDictionary[str, SharedTokenizer] = weakref.WeakValueDictionary()
         self._one_at_a_time = asyncio.Lock()
         self._loaded_any, self._loop = False, asyncio.get_running_loop()
@@ -124,6 +126,17 @@ class ModelRegistry:
             Refusal: There is no such model, or it is not ready.
             HandOver: Only stock Dynamo serves it.
         """
+        try:
+            return await self._choose(name, headers, endings)
+        except Refusal as refusal:
+            is_awaited = name in self._by_name or time.monotonic() < self._awaited_until.get(name, 0)
+            if refusal.status == 404 and is_awaited:
+                raise Refusal(503, "The model has no worker at the moment. Try again shortly.") from None
+            raise
+
+    async def _choose(
+        self, name: str, headers: CIMultiDictProxy[str], endings: contextlib.AsyncExitStack
+    ) -> tuple[Preprocessor, Any]:
         # This comes first: any call into Dynamo frees the sets that it has dropped.
         context = Context(request_id(headers))
         is_listed = await self.listing.has(name) or await self._arrives(name)
@@ -143,7 +156,9 @@ class ModelRegistry:
         self, name: str, headers: CIMultiDictProxy[str], endings: contextlib.AsyncExitStack, context: Any
     ) -> tuple[Preprocessor, Any]:
         """As `choose`, for a name that no factory was called for. Without `context`, Dynamo makes one."""
-        if not await self.listing.has(name, fresh=True):
+        if name in self._awaited_until:
+            await self.listing.names()  # the last answer may be from before its workers left
+        if not await self.listing.has(name, fresh=True) or self._worker_sets(name):  # which has just come
             self._adapters.forget(name)
             raise UnknownModel(name)
         if not self._adapters.may_have(name, self.preprocessors()):
@@ -203,7 +218,11 @@ class ModelRegistry:
             self._loaded_any = True
         for name in names:
             self._by_name.setdefault(name, []).append(weakref.ref(workers))
+        weakref.finalize(workers, self._await_return, names)
         return PythonAsyncEngine(functools.partial(self._stand_ins.hook, workers), asyncio.get_running_loop())
+
+    def _await_return(self, names: list[str]) -> None:
+        self._awaited_until.update(dict.fromkeys(names, time.monotonic() + _RETURN_SECONDS))
 
     def _load(self, published: Any, router: Any, endpoint: tuple[str, str, str]) -> WorkerSet:
         card = read_card(published)

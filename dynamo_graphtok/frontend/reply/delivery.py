@@ -12,7 +12,7 @@ from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import Run
 
 from ..apis.base import Reply
-from ..compat.failures import WorkerFailure, refusal_for
+from ..compat.failures import KINDS, WorkerFailure, refusal_for
 from ..compat.overflow import ContextOverflow, check_budget
 from ..metrics.requests import RequestRecord
 from ..prompt.preprocessor import Preprocessor
@@ -67,6 +67,11 @@ class Delivery:
                 raise
             response, last = await stream.begin(), writer.fail(refusal)
             self.record.failed(refusal.status)
+        except asyncio.CancelledError:
+            if self.keep and stream.has_begun:  # a client that stops a reply may still refer to its start
+                writer.fail(Refusal(499, KINDS[499].message))
+                await self.keep(writer)
+            raise
         else:
             response, last = await stream.begin(), writer.end(*map(_last_runs, self.replies))
             self.record.succeeded(self.replies)

@@ -154,7 +154,8 @@ def test_a_model_goes_with_its_last_worker_and_leaves_no_memory_behind(rig):
         worker = rig.cluster.scripted_worker(model)
         rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted")).status == 200, 200)
         worker.process.stop()
-        rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted", **BY_STOCK)).status == 404, 30)
+        rig.cluster.wait_until(lambda: "has no worker" in ask(rig.port, CHAT, chat("restarted")).text, 30)
+        assert ask(rig.port, CHAT, chat("restarted", **BY_STOCK)).status == 503  # which agents retry
         rig.cluster.wait_until(lambda: not metric(rig.port, "graphtok_engine", model="restarted"))
         time.sleep(1)  # the tokenizer is freed a moment later
         memory.append(process.memory_info().rss >> 20)

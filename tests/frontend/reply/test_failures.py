@@ -10,8 +10,9 @@ import pytest
 
 from dynamo_graphtok.frontend.compat.failures import refusal_for
 from dynamo_graphtok.local import Cluster, Model
+from dynamo_graphtok.local.comparison import Answer
 from tests.support.families import expected, folder
-from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, ask, begin
+from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, ask, begin, metric
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {
@@ -31,12 +32,13 @@ class Rig:
 
     def __init__(self, cluster, keep_alive_ms):
         self.cluster = cluster
-        flags = ["--enable-anthropic-api", "--graphtok-verify-share", "0"]
+        flags = ["--enable-anthropic-api", "--graphtok-verify-share", "0", "--graphtok-drain-seconds", "1"]
         env = {
             "DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS": keep_alive_ms,
             "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "60000",
         }
-        (self.port,) = cluster.frontend(flags=flags, env=env).ports
+        self.frontend = cluster.frontend(flags=flags, env=env)
+        (self.port,) = self.frontend.ports
 
     def fail(self, **failure):
         (self.cluster.folder / "failure.json").write_text(json.dumps(failure))
@@ -220,3 +222,23 @@ def test_the_sdks_pass_over_keep_alives(rigs):
         client.messages.stream(model="whole", **BODIES[ANTHROPIC]) as stream,
     ):
         assert stream.get_final_text() == "Half a"
+
+
+def test_replies_that_outlast_the_drain_end_with_an_error(rigs):
+    """This comes last, since it ends a frontend."""
+    rig = rigs[1]
+    rig.fail(delay=600)
+    asked = [(path, stream) for path in BODIES for stream in (True, False)]
+    rig.cluster.wait_until(lambda: not metric(rig.port, "dynamo_frontend_inflight_requests"))
+    held = [
+        begin(rig.port, path, {**BODIES[path], "model": "whole", "stream": stream}) for path, stream in asked
+    ]
+    rig.cluster.wait_until(lambda: metric(rig.port, "dynamo_frontend_inflight_requests") == len(held))
+    responses = [connection.getresponse() for connection in held[::2]]
+    assert rig.frontend.process.stop() == 0
+    responses += [connection.getresponse() for connection in held[1::2]]
+    answers = [Answer(each.status, each.headers, each.read().decode()) for each in responses]
+    for connection in held:
+        connection.close()
+    assert [answer.status for answer in answers] == [200] * 3 + [503] * 3
+    assert all("shutting down" in error_of(answer)["message"] for answer in answers)

@@ -16,8 +16,9 @@ import valkey
 from dynamo_graphtok.frontend.options import FrontendOptions
 from dynamo_graphtok.frontend.stored.responses import StoredResponses
 from dynamo_graphtok.local import Cluster, Model, Script, free_ports
+from tests.support.client import events
 from tests.support.families import expected, folder, reference
-from tests.support.pair import QUIET, RESPONSES, ask, metric
+from tests.support.pair import QUIET, RESPONSES, ask, begin, metric
 from tests.support.templates import trl_templates
 
 TOOLS = [{"type": "function", "name": "read", "parameters": {"type": "object"}}]
@@ -113,6 +114,18 @@ def test_a_chain_has_its_own_branch_and_no_past_instructions(rig, ports):
     ] * 2
     create(ports[0], previous_response_id=right.id)
     assert "<R>" in last_prompt(rig)
+
+
+def test_a_reply_that_its_client_broke_off_can_be_referred_to(rig, ports):
+    rig.worker.play(Script(expected("smollm2", "Half a sentence " * 99), chunk_delay=1))
+    with contextlib.closing(
+        begin(ports[0], RESPONSES, {"model": "qwen3", "input": "a", "stream": True})
+    ) as held:
+        item = next(event["item_id"] for event in events(held.getresponse()) if "delta" in event)
+    rig.worker.play(Script(expected("smollm2", REPLY)))
+    body = {"model": "qwen3", "input": [{"id": item}, {"role": "user", "content": "Go on."}]}
+    rig.cluster.wait_until(lambda: ask(ports[1], RESPONSES, body).status == 200)
+    assert "Half" in last_prompt(rig)
 
 
 def test_unknown_ids_and_those_of_others_get_the_vendors_errors(ports):
