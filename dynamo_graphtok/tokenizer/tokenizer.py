@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynamo_graphtok.errors import InputError
 
-from . import dispatcher, files, processes
+from . import files, processes
 from .batch.encoder import encode_batch
 from .cache.encoder import CachingEncoder
 from .cache.memo import Memo
@@ -19,6 +19,7 @@ from .cache.repair import MIN_TEXT_BYTES, ConversationCache
 from .cuts import Cuts
 from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher, OpenGpu
+from .gpu import opening
 from .model import TokenizerModel
 from .monitor import Monitor
 from .options import Options
@@ -58,7 +59,7 @@ class Tokenizer(Detokenizer):
         model: TokenizerModel,
         options: Options,
         *,
-        open_gpu: OpenGpu = dispatcher.open_gpu,
+        open_gpu: OpenGpu = opening.open_gpu,
         start_verifier: StartChild = start_own_child,
     ) -> None:
         self.model, self.reference, self._options = model, model.reference, options
@@ -108,7 +109,7 @@ class Tokenizer(Detokenizer):
         """
         options = Options(device, gpu_min_bytes, gpu_memory_bytes, cache_bytes, verify_share)
         if device != "cpu":
-            dispatcher.wake_gpu(options)
+            opening.wake_gpu(options)
         found = files.locate(name_or_folder, revision, token)
         return cls(TokenizerModel(load_files(found, bool(split_special_tokens))), options)
 

@@ -43,11 +43,6 @@ _stranded: list[Device] = []  # a hung kernel may still write to their memory, s
 _engines: weakref.WeakSet[GpuEngine] = weakref.WeakSet()
 
 
-def probe(ordinal: int) -> None:
-    """Create a GPU's context. Raises `DeviceError` if there is no such usable GPU."""
-    driver.context(ordinal)
-
-
 def _sleeps() -> Iterator[float]:
     seconds = _SHORTEST_SLEEP
     while True:
