@@ -180,7 +180,7 @@ def _gigatoken(name: str, model: TokenizerModel, source: bytes) -> BenchEngine:
         lambda data: tokenizer.encode_batch_padded([data], 0),
         False,
         lambda result: result[0][0],
-        batch=OtherCall(tokenizer.encode_batch, lambda rows: rows.layout.content.data),
+        batch=OtherCall(tokenizer.encode_batch, lambda rows: rows.layout.content.data, gather=_as_awkward),
     )
 
 

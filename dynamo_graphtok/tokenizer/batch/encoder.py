@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,12 +20,11 @@ from ..reference import Reference, SpecialIds
 from ..stats import Encoded, Route
 from ..text import Flat, Text, as_str, flatten, surround, without_special_ids
 from .columns import ListColumn, TextColumn
-from .joiner import IdJoiner, start_task
+from .joiner import CORES, IdJoiner, start_task
 
-_CORES = os.cpu_count() or 1
 # The threads, and the sizes of groups, by engine. fastokens spreads each group over the cores itself, so a
 # few threads are enough to keep those busy while Python makes the next group's strings.
-_CPU_SHARES = {"cpu": (min(3, _CORES), (512 << 10, 2 << 20)), "reference": (_CORES, (8 << 10, 64 << 10))}
+_CPU_SHARES = {"cpu": (min(3, CORES), (512 << 10, 2 << 20)), "reference": (CORES, (8 << 10, 64 << 10))}
 _CPU_GROUP_TEXTS = 4096
 
 

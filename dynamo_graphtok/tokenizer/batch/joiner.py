@@ -14,7 +14,7 @@ from ..stats import Route
 from ..text import Flat, Ids
 from .columns import TextColumn
 
-COPY_THREADS = min(14, os.cpu_count() or 1)
+CORES = os.cpu_count() or 1
 _HEADROOM = 1.3  # over the expected number of ids; pages that are never written take no memory
 
 
@@ -52,8 +52,8 @@ class IdJoiner:
         self.texts = 0
         self.routes: list[tuple[range, Route]] = []
 
-    def append(self, flat: Flat, route: Route) -> Future[None]:
-        """Start to copy the next group's ids. Leave them as they are until the future is done."""
+    def append(self, flat: Flat, route: Route, threads: int = 0) -> Future[None]:
+        """Copy the next group's ids, in a pool of `threads` if any. Leave them alone until that is done."""
         ids, offsets = flat
         group = range(self.texts, self.texts + len(offsets) - 1)
         start = int(self._offsets[group.start])
@@ -64,7 +64,7 @@ class IdJoiner:
         self.routes.append((group, route))
         destination = self._ids[start : start + len(ids)]
         is_last = group.stop == len(self._column)
-        self._copies.append(start_task(0 if is_last else COPY_THREADS, np.copyto, destination, ids))
+        self._copies.append(start_task(0 if is_last else threads, np.copyto, destination, ids))
         return self._copies[-1]
 
     def _grow(self, kept: int, needed: int, texts: int) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 from dynamo_graphtok.errors import Declined, DeviceError
 
 from ..batch.columns import TextColumn
-from ..batch.joiner import COPY_THREADS, IdJoiner, start_task
+from ..batch.joiner import CORES, IdJoiner, start_task
 from ..reference import SpecialIds
 from ..stats import Route
 from ..text import ID_BYTES, Flat, Ids
@@ -33,9 +33,11 @@ from .slot import MOST_SEPARATORS
 Fallback = Callable[[range, Declined | DeviceError], tuple[Flat, Route]]  # for what the GPU did not encode
 Started = Replay[tuple[int, Ids]] | Declined | DeviceError  # a group's replay, or why it has none
 
-GROUP_BYTES = 3 << 20
-_FIRST_GROUP_BYTES = 1 << 20
-_INPUT_BLOCKS, _OUTPUT_BLOCKS = 8, 12  # copying ids out is the slower, since it writes to new pages
+GROUP_BYTES = 5 << 20
+_FIRST_GROUP_BYTES = 3 << 20
+_FEW_THREADS, _MANY_THREADS = 4, 15
+_MANY_FROM = 16  # groups; for fewer, waking more threads takes longer than they save
+_INPUT_BLOCKS, _OUTPUT_BLOCKS = 10, 14  # copying ids out is the slower, since it writes to new pages
 _REPLAYS = 2  # in flight at once: as many as there are large slots
 _SPLIT_FROM = 64 << 10  # bytes; a declined group is tried in halves, down to this size
 _PLACE_BYTES = 4  # of a separator, in the input
@@ -78,7 +80,8 @@ class GpuBatch:
         self._separators = each = max(len(self._special), 1)
         sizes = _FIRST_GROUP_BYTES, min(GROUP_BYTES, blocks.limit)
         self._groups = column.groups(sizes, MOST_SEPARATORS // each, _PLACE_BYTES * each)
-        self._threads = COPY_THREADS if len(self._groups) > 1 else 0
+        threads = _MANY_THREADS if len(self._groups) >= _MANY_FROM else _FEW_THREADS
+        self._threads = min(threads, CORES) if len(self._groups) > 1 else 0
 
     def run(self) -> None:
         """Encode every group. Raises `InputError` at the first that holds invalid UTF-8."""
@@ -111,7 +114,7 @@ class GpuBatch:
                 blocks = inputs[index % len(inputs)], outputs[index % len(outputs)]
                 outcome = self._outcome(group, started[index], *blocks)
                 start_next()  # first, so that the GPU hardly waits
-                copied.append(self._joiner.append(*outcome))
+                copied.append(self._joiner.append(*outcome, self._threads))
                 stage_next()
         finally:  # another batch may take these blocks only when nothing uses them any more
             tasks: list[Future[Any]] = [*staged, *copied]
@@ -130,10 +133,9 @@ class GpuBatch:
         if position + size > self._blocks.limit:
             return None
         offsets = self._column.offsets[group.start : group.stop + 1]
-        places = block.ids[:count].reshape(len(group), -1)
-        places[:, : len(self._prefix)] = (offsets[:-1] - offsets[0])[:, None]
-        places[:, len(self._prefix) :] = (offsets[1:] - offsets[0])[:, None]
-        block.ids[:count] += np.arange(count, dtype=np.uint32)
+        edges = [offsets[:-1]] * len(self._prefix) + [offsets[1:]] * (self._separators - len(self._prefix))
+        before = edges[0] if len(edges) == 1 else np.column_stack(edges).ravel()  # bytes of text
+        np.add(before, np.arange(-offsets[0], count - offsets[0]), out=block.ids[:count], casting="unsafe")
         destination = block.ids.view(np.uint8)  # unlike a memoryview, numpy copies without the GIL
         for buffer in self._column.read(group):
             destination[position : (position := position + len(buffer))] = np.frombuffer(buffer, np.uint8)
@@ -162,7 +164,7 @@ class GpuBatch:
             if isinstance(error, DeviceError) or len(group) == 1 or self._column.size(group) < _SPLIT_FROM:
                 return self._fallback(group, error)
             first, second = group[: len(group) // 2], group[len(group) // 2 :]
-            self._joiner.append(*self._encode_now(first, block, output)).result()
+            self._joiner.append(*self._encode_now(first, block, output))
             return self._encode_now(second, block, output)
         return self._with_special_ids(output.ids[:count], places), _ON_GPU
 
