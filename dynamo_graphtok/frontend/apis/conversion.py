@@ -68,7 +68,7 @@ def latest_definitions(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [*{tool["function"]["name"]: tool for tool in functions}.values()]
 
 
-def past_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -1,10 +1,11 @@
 """Shape a request's messages so that a template shows all that the client sent and the model wrote."""
 
 import bisect
-import json
 from array import array
 from collections.abc import Sequence
 from typing import Any
+
+from msgspec import json
 
 from ...outcomes import HandOver
 from ..continuation import tagged
@@ -154,7 +155,7 @@ class MessageNormalizer:
         if is_blank(given):
             function["arguments"] = "{}" if raw else {}
         elif raw and type(given) is not str:
-            function["arguments"] = json.dumps(_literal(given, body), ensure_ascii=False)
+            function["arguments"] = json.format(json.encode(given), indent=0).decode()  # as models space it
         elif not raw and type(given) is str:
             try:
                 parsed = parse_json(body.resolve(given) if body and MARK in given else given)

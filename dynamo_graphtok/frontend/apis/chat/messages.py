@@ -3,7 +3,7 @@
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Raw, Struct
-from msgspec.json import Decoder, Encoder
+from msgspec.json import Decoder
 
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import AUDIO, IMAGE, VIDEO
@@ -11,7 +11,7 @@ from dynamo_graphtok.chat.rendering import AUDIO, IMAGE, VIDEO
 from ..base import Message, ReadText
 from ..conversion import missing, past_call
 from ..documents import InputFile, file_text
-from ..raw_json import NULL, QUOTE, spaced_json
+from ..raw_json import NULL, QUOTE
 
 _SHORT_MESSAGE = 512  # in bytes. Its strings are cheaper to decode at once and keep than to refer to.
 _MEDIA = {"image_url": IMAGE, "video_url": VIDEO, "audio_url": AUDIO, "input_audio": AUDIO}
@@ -72,8 +72,7 @@ _short_message = Decoder(
 _long_message = Decoder(_Message[Raw, Raw, Raw]).decode
 _parts = Decoder(list[_Part] | None).decode
 _segments = Decoder(list[Raw] | None).decode
-_string_or_object = Decoder(str | dict[str, Any]).decode
-_encode = Encoder().encode
+_object = Decoder(dict[str, Any]).decode
 
 
 def read_message(element: memoryview, text: ReadText, files: list[str]) -> Message:
@@ -155,10 +154,8 @@ def _reasoning(raw: Raw, text: ReadText) -> str | list[str] | None:
     return None if segments is None else [*map(text, segments)]
 
 
-def _arguments(given: Any, text: ReadText) -> str:
+def _arguments(given: Any, text: ReadText) -> str | dict[str, Any]:
     """Arguments are a string, which need not be JSON since a model wrote it, or else an object."""
-    if type(given) is str:
+    if type(given) is not Raw:
         return given
-    if type(given) is Raw and memoryview(given)[0] == QUOTE:
-        return text(given)
-    return spaced_json(Raw(_encode(_string_or_object(given) if type(given) is Raw else given)))
+    return text(given) if memoryview(given)[0] == QUOTE else _object(given)

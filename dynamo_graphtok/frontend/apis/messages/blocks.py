@@ -11,7 +11,7 @@ from dynamo_graphtok.chat.rendering import IMAGE
 from ..base import Message, ReadText
 from ..conversion import assistant_message, missing, past_call, text_or_parts, tool_message
 from ..documents import file_note, framed
-from ..raw_json import NULL, QUOTE, spaced_json
+from ..raw_json import NULL, QUOTE
 
 _CLOSING_BRACKET = ord("]")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
@@ -39,7 +39,7 @@ class _Block(Struct, gc=False):
     thinking: Raw = NULL
     id: str | None = None
     name: str | None = None
-    input: Raw = NULL
+    input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: Raw = NULL
     tool_name: str | None = None
@@ -199,9 +199,7 @@ def _assistant_turn(blocks: list[_Block], text: ReadText) -> list[Message]:
         elif kind in _CALLS:
             if block.id is None or block.name is None:
                 raise missing("id" if block.id is None else "name", f"a '{kind}' block")
-            if (arguments := "{}" if block.input == NULL else spaced_json(block.input))[0] != "{":
-                raise Refusal(400, f"The 'input' of a '{kind}' block must be an object.")
-            calls.append(past_call(block.id, block.name, arguments))
+            calls.append(past_call(block.id, block.name, block.input or {}))
             reasoning.append("\n".join(thoughts) if thoughts else "")
             thoughts.clear()
         elif kind == "thinking":

@@ -20,7 +20,7 @@ from ..conversion import (
     tool_message,
 )
 from ..documents import InputFile, file_text
-from ..raw_json import NULL, QUOTE, spaced_json
+from ..raw_json import NULL, QUOTE
 from .encrypted import unpacked
 from .tools import SEARCH, Origins, describe_found
 
@@ -64,7 +64,7 @@ class _Item(Struct, gc=False):
 
 _item = msgspec.json.Decoder(_Item).decode
 _parts = msgspec.json.Decoder(list[_ItemPart]).decode
-_encode = msgspec.json.Encoder().encode
+_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def read_items(
@@ -142,16 +142,17 @@ def _assistant(content: list[str], reasoning: list[str], calls: list[dict[str, A
 
 def _call(item: _Item, text: ReadText, origins: Origins) -> dict[str, Any]:
     call_id, name = item.call_id, item.name
+    arguments: str | dict[str, Any]
     if item.type == "function_call":
         if item.arguments is NULL:
             raise missing("arguments", "a 'function_call' item")
         arguments = text(item.arguments)
     elif item.type == "tool_search_call":
-        call_id, name, arguments = call_id or SEARCH, SEARCH, spaced_json(item.arguments)
+        call_id, name, arguments = call_id or SEARCH, SEARCH, _object(item.arguments)
     elif item.input is None:
         raise missing("input", "a 'custom_tool_call' item")
     else:
-        arguments = f'{{"input": {_encode(item.input).decode()}}}'  # spaced as models write it
+        arguments = {"input": item.input}
     if call_id is None or name is None:
         raise missing("call_id" if call_id is None else "name", f"a '{item.type}' item")
     return past_call(call_id, origins.function_name(item.namespace, name), arguments)
