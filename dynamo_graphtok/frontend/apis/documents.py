@@ -1,6 +1,6 @@
 """Documents and files in a request, as text for the model.
 
-Workers read text and images. Any other file becomes a note, because an agent cannot take it back out of its
+A file that no worker can read becomes a note, because an agent cannot take it back out of its
 history, and an error would end the session.
 """
 
@@ -12,6 +12,8 @@ import re
 from typing import Any
 
 from msgspec import Struct
+
+from .base import Message
 
 _DATA_URL = re.compile(r"data:([^;,]{0,128})((?:;[^;,]{0,128}){0,8}),")
 _CHARSET = re.compile(r";\s*charset=\"?(iso-8859-\d+|windows-125\d)", re.IGNORECASE)
@@ -42,6 +44,15 @@ def file_note(name: str | None, media_type: str | None, left_out_files: list[str
         left_out_files.append(media_type)
     file = f"The file {name}" if name else "A file"
     return f"[{file} ({media_type}) was left out, because this model cannot read it.]"
+
+
+def leave_out_media(messages: list[Message], left_out_files: list[str]) -> None:
+    """Put a note in the place of each image, audio and video, for a model that reads only text."""
+    for message in messages:
+        parts: Any = message.get("content")
+        for place, part in enumerate(parts if type(parts) is list else ()):
+            if part["type"] != "text":
+                parts[place] = {"type": "text", "text": file_note(None, part["type"], left_out_files)}
 
 
 def file_text(file: InputFile, left_out_files: list[str]) -> str:

@@ -1,6 +1,7 @@
 """What a model's deployment card and files say, read as stock Dynamo reads them."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from dynamo_graphtok.tokenizer.files import RANKS_FILE
 from dynamo_graphtok.tokenizer.reference import is_kimi
 
 PARSERS = ("tool_call_parser", "reasoning_parser")
+
+_NAMES_A_MEDIUM = re.compile(r"vision|visual|image|img|video|audio|speech|thinker|^mm_|^media_").search
 
 
 class _TokenizerFile(msgspec.Struct):
@@ -34,6 +37,7 @@ class Card:
     chat_control_tokens: list[str] | None  # this and the next are transformers' settings
     sanitize_control_tokens: bool
     vocabulary_size: int  # the model's own, which may exceed its tokenizer's, or 0
+    is_multimodal: bool  # by its config.json
     eos_ids: list[int]
     added_ids: dict[str, int]
     runtime: dict[str, Any]
@@ -91,6 +95,7 @@ def read_card(published: Any) -> Card:
         chat_control_tokens=settings.get("chat_control_tokens"),
         sanitize_control_tokens=bool(settings.get("sanitize_control_tokens")),
         vocabulary_size=(config.get("text_config") or config).get("vocab_size") or 0,
+        is_multimodal=any(map(_NAMES_A_MEDIUM, config)),
         eos_ids=_eos_ids(folder, config, added_ids.get(tokens["eos_token"] or "")),
         added_ids=added_ids,
         runtime=runtime,

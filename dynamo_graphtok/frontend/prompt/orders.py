@@ -81,15 +81,10 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
         template_arguments=settings.chat_template_args,
         prompt_tail=prompt.tail,
         guided_json=guided_json,
-        continued=_last_text(turn) if settings.continue_final_message else None,
+        continued=turn.final_text() if settings.continue_final_message else None,
     )
     start_writer = functools.partial(turn.request.writer, settings, turn.toolset, switches=switches)
     return WorkOrder(settings, [prompt], request, start_reader, start_writer, through_stock)
-
-
-def _last_text(turn: Turn) -> str:
-    content = turn.whole_messages()[-1].get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 async def completion_order(

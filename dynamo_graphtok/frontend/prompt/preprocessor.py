@@ -81,7 +81,7 @@ class Preprocessor:
 
     def _read(self, turn: Turn) -> tuple[Settings, Constraints, RenderOptions]:
         card = self.card
-        turn.read_messages()
+        turn.read_messages(reads_media := card.is_multimodal or self.chat_format.template.takes_media)
         settings = turn.request.settings(turn.toolset, card, self.switches)
         check_settings(settings)
         tools = callable_tools(settings, turn.toolset.functions)
@@ -111,6 +111,7 @@ class Preprocessor:
             settings.response_format,
             settings.tool_choice,
             bool(settings.continue_final_message),
+            reads_media,
         )
         return settings, asked, options
 

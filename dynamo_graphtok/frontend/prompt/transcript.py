@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from ..apis.base import Message
+from ..apis.documents import leave_out_media
 from .aside import before_parsing
 from .excerpt import Excerpt
 
@@ -72,12 +73,16 @@ class Transcript(Sequence[Message]):
     """The messages of an earlier turn's `outline`, which this extends, and then those of `excerpt`.
 
     `source` is the body from its first element on. The new elements are parsed and checked at once.
+    Without `reads_media`, images, audio and video become notes.
 
     Attributes:
         shared: How many messages came from the earlier turn.
     """
 
-    def __init__(self, excerpt: Excerpt, source: memoryview, convert: Convert, outline: Outline) -> None:
+    def __init__(
+        self, excerpt: Excerpt, source: memoryview, convert: Convert, outline: Outline, reads_media: bool
+    ) -> None:
+        self._reads_media = reads_media
         self._source, self._convert = source, convert
         self.outline = starts, ends, first_elements, first_messages, added_tools, left_out, first_media = (
             outline
@@ -102,6 +107,10 @@ class Transcript(Sequence[Message]):
         self._messages = messages
         if not first_media:
             first_media += _first_with_media(messages, self.shared)
+        if first_media and not reads_media:
+            for group in range(self._group_of(first_media.pop()), len(first_messages) - 1):
+                leave_out_media(messages[first_messages[group] : first_messages[group + 1]], files)
+                left_out += [(group, kind) for kind in files[len(left_out) :]]
 
     @property
     def has_media(self) -> bool:
@@ -141,5 +150,7 @@ class Transcript(Sequence[Message]):
         before_parsing(self._source[starts[first_elements[group]] : ends[first_elements[end_group] - 1]])
         elements = self._elements(group, end_group)
         for _, converted in self._convert(elements, opening=not group):
+            if not self._reads_media:
+                leave_out_media(converted, [])
             self._messages[place : place + len(converted)] = converted
             place += len(converted)

@@ -18,6 +18,7 @@ from dynamo_graphtok.tokenizer.text import ID_BYTES
 
 from ..apis.base import UNREADABLE, Api, ApiRequest, Message, Toolset, unreadable
 from ..apis.checks import check_tools, invalid
+from ..apis.documents import leave_out_media
 from ..apis.media import fill_media
 from ..compat.guidance import TagMemo
 from ..compat.switches import Switches
@@ -65,6 +66,7 @@ class RenderOptions(NamedTuple):
     response_format: dict[str, Any] | None = None
     tool_choice: Any = None
     continue_final_message: bool = False
+    reads_media: bool = True  # as in `Turn.read_messages`
 
     def offered(self, functions: list[dict[str, Any]], rendered: Tools | None = None) -> Any:
         """Return the tools for the template. `rendered` stands for all of `functions`."""
@@ -84,6 +86,8 @@ def plain_prompt(
     tools, elements = request.read_tools(), [memoryview(element) for element in request.elements]
     groups = request.groups(elements, msgspec.json.Decoder(str).decode, tools, switches, opening=True)
     messages = [message for _, group in groups for message in group]
+    if not options.reads_media:
+        leave_out_media(messages, [])
     functions = (request.add_tools(tools) if request.added_tools else tools).functions
     return template.render(
         messages,
@@ -160,8 +164,12 @@ class Turn:
             before_parsing(view)
         self._excerpt, self._earlier, self._known = excerpt.whole(self._api, self._body, origin), None, 0
 
-    def read_messages(self) -> None:
-        """Parse and check the tools and the messages that are new. This sets `messages` and `toolset`."""
+    def read_messages(self, reads_media: bool = True) -> None:
+        """Parse and check the tools and the messages that are new. This sets `messages` and `toolset`.
+
+        Without `reads_media`, images, audio and video become notes.
+        """
+        self._reads_media = reads_media
         try:
             self._read_messages()
         except UNREADABLE as error:
@@ -169,7 +177,7 @@ class Turn:
                 raise unreadable(error, self._place()) from None
             self._may_guess = False
             self._read_top_level()
-            self.read_messages()
+            self.read_messages(reads_media)
 
     def _place(self) -> str:
         """Name what was being read. An API that looks ahead may have been further on in its list."""
@@ -192,7 +200,9 @@ class Turn:
             request.groups, text=self._text.text, tools=tools.toolset, switches=self._switches
         )
         self._outline = outline = (self._earlier.outline if self._earlier else NO_OUTLINE).cut(self._known)
-        self.messages = Transcript(self._excerpt, memoryview(self._body)[origin:], convert, outline)
+        self.messages = Transcript(
+            self._excerpt, memoryview(self._body)[origin:], convert, outline, self._reads_media
+        )
         if not self.messages:
             raise invalid(self._api.list_name, "holds no message for the model")
         self._outline = None
@@ -208,6 +218,11 @@ class Turn:
             check_tools(toolset.functions)
             tools = SharedTools(digest, toolset, Tools(toolset.functions), TagMemo())
         return tools
+
+    def final_text(self) -> str:
+        """Return the text of the last message."""
+        content = self._text.resolve(self.messages[-1].get("content") or "")
+        return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
 
     def whole_messages(self) -> list[Message]:
         """Return all messages with their texts and media. This reads the whole conversation."""

@@ -264,6 +264,9 @@ PDF = {"filename": "a.pdf", "file_data": "data:application/pdf;base64,JVBERi0x"}
 @pytest.mark.parametrize(
     ("path", "name", "file"),
     [
+        (ANTHROPIC, "messages", {"type": "image", "source": {"type": "url", "url": "a.png"}}),
+        (RESPONSES, "input", {"type": "input_image", "image_url": "a.png"}),
+        (CHAT, "messages", {"type": "image_url", "image_url": {"url": "a.png"}}),
         (ANTHROPIC, "messages", {"type": "document", "source": {"type": "url", "url": "a.pdf"}}),
         (RESPONSES, "input", {"type": "input_file", **PDF}),
         (CHAT, "messages", {"type": "file", "file": PDF}),
@@ -271,13 +274,16 @@ PDF = {"filename": "a.pdf", "file_data": "data:application/pdf;base64,JVBERi0x"}
 )
 def test_a_file_that_no_worker_can_read_is_named_on_every_turn(pair, path, name, file):
     def header(elements):
-        answer = ask(pair.ours, path, {"model": "qwen3", "max_tokens": 9, name: elements})
-        assert (answer.status, answer.handover) == (200, None)
-        return answer.headers["x-graphtok-files-left-out"]
+        answer, (request,) = pair.sent(pair.ours, path, {"model": "qwen3", "max_tokens": 9, name: elements})
+        named = answer.headers["x-graphtok-files-left-out"]
+        assert (f"({named}) was left out" in reference("qwen3").decode(request["token_ids"])) == bool(named)
+        assert (answer.handover, request.get("multi_modal_data")) == (None, None)
+        return named
 
+    kind = "image" if "image" in file["type"] else "application/pdf"
     more = [{"role": "assistant", "content": cases.LONG}, ASK] * 4
     for count in (0, 1, 2):
-        assert header([ASK, *more, turn("user", file), *more * count]) == "application/pdf"
+        assert header([ASK, *more, turn("user", file), *more * count]) == kind
     assert header([ASK, *more]) is None
 
 

@@ -52,7 +52,9 @@ def cluster(traces):
 @pytest.fixture(scope="module")
 def pair(cluster):
     sources = trl_templates()
-    return Pair(cluster, [Model(n, folder("smollm2"), chat_template=sources[n]) for n in [*VISION, "phi3"]])
+    models = [Model(name, folder("smollm2"), chat_template=sources[name]) for name in VISION]
+    phi3 = Model("phi3", folder("smollm2"), chat_template=sources["phi3"], config={"img_processor": {}})
+    return Pair(cluster, [*models, phi3])
 
 
 def request(model, path, elements):

@@ -86,6 +86,7 @@ class ChatTemplate:
     Attributes:
         is_piecewise: Whether the template itself keeps all texts apart (`layouts.piecewise`).
         reads_clock: Whether the same request may give another prompt at another time.
+        takes_media: Whether it writes a marker for an image.
 
     Raises:
         HandOver: The template cannot be reproduced exactly.
@@ -111,7 +112,8 @@ class ChatTemplate:
         self.reads_clock = "strftime_now" in source
         self._template = Template(source := patched(source.replace("\r\n", "\n")))
         habits = [TemplateHabits(source, self._template, tokens, tools=tools) for tools in (False, True)]
-        self._normalizers, self._efforts = [*map(MessageNormalizer, habits)], habits[0].efforts
+        self._normalizers, self._substitutes = [*map(MessageNormalizer, habits)], habits[0].substitutes
+        self.takes_media = any(each.takes_media for each in habits)
 
     def sanitizing(
         self, spellings: AddedSpellings, listed: Collection[str] | None = None, default: bool | None = None
@@ -189,8 +191,9 @@ class ChatTemplate:
             "request_response_format": response_format and _in_dynamos_order(response_format),
             "request_tool_choice": tool_choice,
         }
-        if type(effort := arguments.get("reasoning_effort")) is str:
-            variables["reasoning_effort"] = self._efforts.get(effort, effort)
+        for (name, rejected), substitute in self._substitutes.items():
+            if arguments.get(name) == rejected:
+                variables[name] = substitute
         reused = earlier.output if earlier and conversation.shared else NOTHING
         output = self._template.render(variables, body, tools, reused)
         if continue_final_message:

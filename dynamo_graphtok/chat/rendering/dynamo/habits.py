@@ -78,7 +78,7 @@ class TemplateHabits:
         self.needs_words = silent is None and speaking is not None  # it rejects an empty answer
         self._probe_steps(source)
         self._probe_reasoning(source)
-        self._probe_efforts(source)
+        self._probe_switches(source)
 
     def _text(self, text: str) -> Any:
         return [{"type": "text", "text": text}] if self.text_parts else text
@@ -152,20 +152,23 @@ class TemplateHabits:
         after_question = step(_says("user"), **thought)
         self.question_drops_reasoning = shows and bool(after_question) and _MARK not in after_question
 
-    def _probe_efforts(self, source: str) -> None:
-        def takes(effort: str) -> bool:
-            thinks = effort != "none"
-            self._variables |= {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
-            return "reasoning_effort" in source and self._prompt([_says("user")]) is not None
+    def _probe_switches(self, source: str) -> None:
+        def takes(name: str, value: str, thinks: bool) -> bool:
+            self._variables = variables | {name: value, "enable_thinking": thinks, "thinking": thinks}
+            return name in source and self._prompt([_says("user")]) is not None
 
-        taken = [rank for rank, effort in enumerate(_EFFORTS) if takes(effort)]
+        variables = self._variables
+        taken = [rank for rank, effort in enumerate(_EFFORTS) if takes("reasoning_effort", effort, rank > 0)]
         levels = [*filter(None, reversed(taken))]  # no effort becomes "none", and a tie goes to the higher
-        # The nearest effort that it takes, for each one that it rejects.
-        self.efforts = {
-            effort: _EFFORTS[min(levels, key=lambda level: abs(level - rank))]
+        # What it gets for each value of an argument that it rejects: the nearest effort, or DeepSeek's word.
+        self.substitutes = {
+            ("reasoning_effort", effort): _EFFORTS[min(levels, key=lambda level: abs(level - rank))]
             for rank, effort in enumerate(_EFFORTS)
             if levels and rank not in taken
         }
+        for mode, word in (("enabled", "thinking"), ("adaptive", "thinking"), ("disabled", "chat")):
+            if [takes("thinking_mode", each, word != "chat") for each in (mode, word)] == [False, True]:
+                self.substitutes["thinking_mode", mode] = word
 
     def _probe_roles(self) -> None:
         def refuses(*roles: str) -> bool:

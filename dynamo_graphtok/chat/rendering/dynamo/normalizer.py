@@ -17,6 +17,7 @@ from .habits import TemplateHabits
 
 _MEDIA_IDS = frozenset(map(id, MEDIA))
 _LOOKBACK = 2  # a resumed loop reads this many old messages in any case, and one slice costs less than three
+_encode = json.Encoder().encode
 _ABSENT: Message = {}
 _EMPTY: Message = {"content": ""}
 
@@ -150,22 +151,23 @@ class MessageNormalizer:
 
     def _call(self, call: dict[str, Any], body: Body | None) -> dict[str, Any]:
         """Return a call with its arguments in the form that the template takes."""
-        function, raw = call["function"].copy(), self._habits.raw_arguments
-        given = function.get("arguments")
-        if is_blank(given):
-            function["arguments"] = "{}" if raw else {}
-        elif raw and type(given) is not str:
-            function["arguments"] = json.format(json.encode(given), indent=0).decode()  # as models space it
-        elif not raw and type(given) is str:
+        function, raw = call["function"], self._habits.raw_arguments
+        if type(given := function.get("arguments")) is dict:
+            if not raw:
+                return call
+            given = json.format(_encode(given), indent=0).decode()  # spaced as models write it
+        elif is_blank(given):
+            given = "{}" if raw else {}
+        elif not raw:
             try:
                 parsed = parse_json(body.resolve(given) if body and MARK in given else given)
             except (ValueError, RecursionError):
                 parsed = None
             if type(parsed) is dict:
-                function["arguments"] = parsed
+                given = parsed
             elif not self._habits.shows_any_arguments:
-                function["arguments"] = {"input": given}
-        return {**call, "function": function}
+                given = {"input": given}
+        return {**call, "function": {**function, "arguments": given}}
 
 
 def _literal(value: Any, body: Body | None) -> Any:
