@@ -137,7 +137,7 @@ def emulated(tmp_path, monkeypatch):
 
 def test_a_gpu_process_that_hangs_is_replaced_however_often(emulated, monkeypatch):
     monkeypatch.setattr(gpu, "SILENT_SECONDS", 1)
-    monkeypatch.setattr(gpu, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr("dynamo_graphtok.frontend.process.children._FIRST_PAUSE_SECONDS", 0)
 
     async def scenario():
         child, ends = gpu.GpuChild(FrontendOptions()), asyncio.Queue()
