@@ -242,7 +242,7 @@ class ChatTokenizer:
         if tools is None:
             return None
         schemas = [tool_schema(tool) for tool in tools]
-        (key,) = snapshots([(scope, schemas)])
+        (key,) = snapshots([(scope, schemas, [isinstance(tool, dict) for tool in tools])])
         if (parsed := self._tools.get(key)) is None:
             shown = [  # like transformers, this trusts the caller's own functions
                 marked(schema) if isinstance(tool, dict) else schema

@@ -20,7 +20,9 @@ from dynamo_graphtok.tokenizer.gpu.shared import link
 from dynamo_graphtok.tokenizer.gpu.shared.link import SharedEngine, keep_linked
 from dynamo_graphtok.tokenizer.gpu.shared.messages import CELL
 from dynamo_graphtok.tokenizer.gpu.shared.service import GpuService
+from dynamo_graphtok.tokenizer.marks import CLOSING
 from dynamo_graphtok.tokenizer.options import Options
+from dynamo_graphtok.tokenizer.spans import Section, Spans
 from tests.support import emulator
 from tests.support.gpu import Gated, new_device
 from tests.support.spans import spans_of
@@ -125,6 +127,15 @@ def test_threads_and_loops_of_several_links_get_their_own_ids(host):
         assert len([*threads.map(lambda number: asyncio.run(many(number)), range(6))]) == 6
 
 
+def test_spans_with_marks_stay_on_the_gpu(host):
+    with host.tokenizer() as tokenizer:
+        ids, encoded, _ = tokenizer.encode_spans(Spans(b"", [Section.of(b"aba%bb" % CLOSING)], marked=True))
+    assert (np.frombuffer(ids, np.uint32).tolist(), encoded.engine) == (
+        expected("aba") + expected("b"),
+        "gpu",
+    )
+
+
 def test_the_largest_text_and_those_that_get_no_ids(host):
     engine = host.open(nfc=True)
     assert engine.encode(b"1," * (engine.max_bytes // 2)).tolist() == expected("1,") * (engine.max_bytes // 2)
@@ -187,7 +198,7 @@ def test_a_link_that_ends_with_replays_under_way_harms_no_other_and_leaves_nothi
 @pytest.mark.parametrize(("offset", "size"), [(3 * CELL, 2), (-CELL, 2), (2 * CELL, CELL // 4), (1, 2)])
 def test_a_request_outside_its_arena_ends_only_that_link(host, offset, size):
     good, bad = host.open(), host.open()
-    bad._socket.send(pickle.dumps((offset, "utf8", size, size, 0)))
+    bad._socket.send(pickle.dumps((offset, "utf8", size, size, 0, 0)))
     assert isinstance(bad.watch(), DeviceError)
     assert (good.encode(b"ab").tolist(), host.faults) == ([256], [])
 

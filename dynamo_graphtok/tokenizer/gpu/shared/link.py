@@ -172,7 +172,7 @@ class SharedEngine:
         """Send inputs in order, for as long as the arena has room for the next."""
         waiting, arena = self._waiting, self._arena
         while waiting:
-            form, parts, capacity, units, _ = waiting[0].packed
+            form, parts, capacity, units, separators = waiting[0].packed
             cells = cells_for(capacity)
             if (first := self._taken.find(bytes(cells))) < 0:
                 return
@@ -183,7 +183,7 @@ class SharedEngine:
             self._sent[offset] = ticket = waiting.popleft()
             ticket.sent_at = time.monotonic()
             try:
-                self._socket.send(pickle.dumps((offset, form, end - offset, capacity, units)))
+                self._socket.send(pickle.dumps((offset, form, end - offset, capacity, units, separators)))
             except OSError:  # the service has gone, and a read will find its last words
                 return
 

@@ -5,7 +5,7 @@ processes inherit, so no other program can send either side anything to unpickle
 
     link -> channel   two descriptors: the link's socket, and a file with the pickled `Spec`
     service -> link   an `Offer`, with the descriptor of the link's arena
-    link -> service   (offset, form, size, capacity, units), for an input that lies at `offset` in the arena
+    link -> service   (offset, form, size, capacity, units, separators), for an input at `offset` in the arena
     service -> link   (offset, the number of ids), or (offset, an `InputError` or `Declined`)
 
 In place of any answer, the service may send the error with which it ends the link.

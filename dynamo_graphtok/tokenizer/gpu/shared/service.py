@@ -140,14 +140,14 @@ class GpuService:
                 break
             if not message:
                 break
-            offset, form, size, capacity, units = pickle.loads(message)
+            offset, form, size, capacity, units, separators = pickle.loads(message)
             engine = link.loaded.engine
             fits = 0 <= offset <= CELL * (link.cells - cells_for(capacity)) and not offset % CELL
-            if not (fits and max(size, units) <= capacity <= engine.max_bytes):
+            if not (fits and max(size, units, separators) <= capacity <= engine.max_bytes):
                 break  # the kernels would reach outside this link's arena
             link.requests += 1
             self._arrivals += 1
-            placed = Placed(form, link.address + offset, size, capacity, units)
+            placed = Placed(form, link.address + offset, size, capacity, units, separators)
             self._waiting.setdefault(engine, collections.deque()).append((link, placed))
         self._poller.unregister(link.connection)
         del self._links[link.connection.fileno()]
