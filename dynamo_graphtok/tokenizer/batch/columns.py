@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from dynamo_graphtok.errors import InputError
 
 from ..text import MAX_TEXT_BYTES, Flat, Ids, Offsets, Text, invalid_utf8, offsets_of, to_utf8, unflatten
+
+_JOINED_BYTES = 256 << 10  # so that they are still in the CPU's cache when they are copied
 
 
 class BadText(InputError):
@@ -35,7 +37,7 @@ class TextColumn(abc.ABC):
     offsets: Offsets
 
     @abc.abstractmethod
-    def read(self, group: range) -> Sequence[bytes | memoryview]:
+    def read(self, group: range) -> Iterable[bytes | memoryview]:
         """Return a few buffers that hold the group's bytes in order."""
 
     @abc.abstractmethod
@@ -91,7 +93,7 @@ class TextColumn(abc.ABC):
 
 
 class ListColumn(TextColumn):
-    """Python's strings and bytes. They are joined a group at a time, which stays in the CPU's cache."""
+    """Python's strings and bytes. They are joined a few at a time, as they are read."""
 
     def __init__(self, texts: Iterable[Text]) -> None:
         self._texts: list[Any] = list(texts)
@@ -109,9 +111,11 @@ class ListColumn(TextColumn):
             self._utf8 = self._texts = list(itertools.starmap(_converted, enumerate(self._texts)))
         self.offsets = offsets_of(self._utf8)
 
-    def read(self, group: range) -> Sequence[bytes]:
-        texts = self._utf8[group.start : group.stop]
-        return ["".join(texts).encode("latin-1") if self._are_strings else b"".join(texts)]
+    def read(self, group: range) -> Iterator[bytes]:
+        step = max(len(group) * _JOINED_BYTES // max(self.size(group), _JOINED_BYTES), 1)
+        for first in group[::step]:
+            texts = self._utf8[first : min(first + step, group.stop)]
+            yield "".join(texts).encode("latin-1") if self._are_strings else b"".join(texts)
 
     def texts(self, group: range) -> Sequence[str | bytes]:
         return self._texts[group.start : group.stop]
