@@ -11,12 +11,13 @@ from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopConditions
 
 from ..apis.base import Reply, ReplyWriter
-from ..apis.checks import check_settings, invalid
+from ..apis.checks import check_settings
 from ..apis.completions.request import LenientCompletionRequest, prompt_text
 from ..apis.settings import Settings
 from ..compat import headers as dynamo_headers
 from ..compat import sessions
 from ..compat.guidance import Constraints, add_guidance, content_grammar, guided_options
+from ..compat.logit_bias import add_logit_bias
 from ..compat.overflow import longest_prompt
 from ..compat.worker_request import worker_request
 from ..handover import stock_request
@@ -60,6 +61,8 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
     trigger = turn.request.input_trigger(turn.messages[-1]) if has_session or reason else ""
     if has_session:
         request["agent_context"]["input_trigger"] = trigger
+    if settings.logit_bias:
+        add_logit_bias(request, settings.logit_bias, model.card, reason)
     through_stock = None
     if reason:
         fields = stock_request.chat_fields(settings, request)
@@ -111,6 +114,8 @@ async def completion_order(
     if has_session := "agent_context" in request:
         request["agent_context"]["input_trigger"] = "other"
     reason = routing_reason(settings, switches, has_media=False, has_session=has_session)
+    if settings.logit_bias:
+        add_logit_bias(request, settings.logit_bias, model.card, reason)
     through_stock = (
         StockRequest(reason, stock_request.completion_fields(settings, request)) if reason else None
     )
@@ -123,8 +128,6 @@ async def completion_order(
 def _worker_request(
     model: Preprocessor, settings: Settings, headers: Headers, replies: ReplyFormat, *, has_tools: bool
 ) -> dict[str, Any]:
-    if settings.logit_bias:
-        raise invalid("logit_bias", "cannot be passed to this model's workers")
     if settings.bad_words:  # as in vLLM, a word is also banned where it follows a space
         words = [space + word.lstrip() for word in settings.bad_words for space in ("", " ")]
         banned = [model.tokenizer.encode(word, False, cache=False).tolist() for word in words]

@@ -54,7 +54,7 @@ TURNS = {
         turn("user", image_url(url("B/"), detail="low"), image_url(url("C+"))),
     ],
     ANTHROPIC: [
-        turn("user", text("a"), text(LONG), image("AAAA")),
+        turn("user", text(LONG), image("AAAA")),
         turn("assistant", text("x"), use(input={})),
         turn("user", result([text("r"), image("BBBB")]), image("CC==")),
     ],

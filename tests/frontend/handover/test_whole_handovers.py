@@ -22,7 +22,7 @@ TEXT_TURNS = [ASK, ANSWER, ASK, ANSWER]
 WITH_MEDIA = {
     CHAT: [turn("user", text(LONG), IMAGE_URL, text(" b ")), ANSWER, turn("user", VIDEO_URL)],
     ANTHROPIC: [
-        turn("user", text("a"), text(LONG), IMAGE),
+        turn("user", text(LONG), IMAGE),
         turn("assistant", text("x"), use(input={})),
         turn("user", result([text("r"), IMAGE])),
     ],

@@ -44,10 +44,10 @@ def start_named(rig, namespace, name, template, adapter=""):
     return worker
 
 
-def heard(rig, name):
-    """What a `named_worker` got for a request that is served here."""
-    answer = ask(rig.port, CHAT, chat(name))
-    assert (answer.status, answer.handover) == (200, None), answer.text
+def heard(rig, name, **fields):
+    """What a `named_worker` got for a request."""
+    answer = ask(rig.port, CHAT, chat(name, **fields))
+    assert (answer.status, answer.handover) == (200, "nvext_extra_fields" if fields else None), answer.text
     return json.loads((rig.cluster.folder / "heard.json").read_text())
 
 
@@ -81,6 +81,16 @@ def test_the_worker_gets_the_clients_trace_id_and_metadata(rig):
     (got,) = rig.worker.requests()
     assert (got["id"], got["context"]) == (request_id, {"trace_id": TRACE, "metadata": {"team": "a"}})
     assert metric(rig.port, "dynamo_frontend_requests_total") == before + 1
+
+
+def test_a_request_id_alone_begins_no_trace(rig):
+    rig.worker.forget()
+    assert ask(rig.port, CHAT, chat(), {"x-request-id": "r"}).headers["x-request-id"] == "r"
+    assert (
+        ask(rig.port, CHAT, chat(**BY_STOCK), {"traceparent": f"00-{TRACE}-0123456789abcdef-01"}).status
+        == 200
+    )
+    assert [got["context"]["trace_id"] for got in rig.worker.requests()] == [None, TRACE]
 
 
 def test_workers_are_asked_for_chunks_that_fit_the_merge_time(rig):
@@ -137,10 +147,11 @@ def test_each_of_a_models_worker_sets_gets_the_prompt_of_its_own_template(rig):
     seen = set()
 
     def has_reached_both():
-        got = heard(rig, "rolling")
-        assert got["ids"] == expected("smollm2", got["namespace"])
-        seen.add(got["namespace"])
-        return seen == set(workers)
+        for fields in ({}, *[BY_STOCK] * 10):
+            got = heard(rig, "rolling", **fields)
+            assert got["ids"] == expected("smollm2", got["namespace"])
+            seen.add((got["namespace"], bool(fields)))
+        return len(seen) == 4
 
     rig.cluster.wait_until(has_reached_both)
     workers["local-old"].stop()
