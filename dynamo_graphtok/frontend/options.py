@@ -55,7 +55,7 @@ class FrontendOptions:
     gpu_memory_bytes: int = _flag(512 << 20, values.size, "GPU memory cap for each tokenizer")
     gpu_min_bytes: int | None = _flag(None, values.size, "shorter texts are encoded on the CPU")
     max_queue: int = _flag(
-        1_000_000, values.count_between(1, 1_000_000), "requests that may wait for their ids; more get a 429"
+        1_000_000, values.count_between(1, 1_000_000), "requests that may wait for their ids; more get a 529"
     )
     queue_bytes: int | None = _flag(None, values.size, "memory for requests that wait for their ids")
     store_bytes: int | None = _flag(

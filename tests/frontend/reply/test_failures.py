@@ -12,7 +12,7 @@ from dynamo_graphtok.frontend.compat.failures import refusal_for
 from dynamo_graphtok.local import Cluster, Model
 from dynamo_graphtok.local.comparison import Answer
 from tests.support.families import expected, folder
-from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, ask, begin, metric
+from tests.support.pair import ANTHROPIC, BY_STOCK, CHAT, QUIET, RESPONSES, ask, begin, metric
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {
@@ -173,10 +173,11 @@ def test_the_loss_of_the_last_worker_is_a_503():
 @pytest.mark.parametrize(
     ("chunks", "status"), [([HALF, {"token_ids": [], "finish_reason": "cancelled"}], 503), ([HALF], 502)]
 )
-def test_a_reply_that_breaks_off_is_never_finished(rig, path, chunks, status):
+@pytest.mark.parametrize("way", [{}, BY_STOCK], ids=["served", "routed by stock"])
+def test_a_reply_that_breaks_off_is_never_finished(rig, path, chunks, status, way):
     rig.fail(chunks=chunks)
-    assert rig.ask(path, "whole", False).status == status
-    answer = rig.ask(path, "whole", True)
+    assert rig.ask(path, "whole", False, **way).status == status
+    answer = rig.ask(path, "whole", True, **way)
     assert "Half a" in answer.text and "worker" in error_of(answer)["message"]
     assert not any(word in answer.text for word in ("end_turn", '"stop"', 'completed"', "invalid_prompt"))
 
