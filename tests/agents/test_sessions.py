@@ -137,12 +137,13 @@ def session(deployment, client):
     with contextlib.closing(Session(deployment, client(home))) as session:
         assert TASK in session.listen()
         yield session
-    assert metric(recipe.PORT, "graphtok_handovers_total") == 0
+    assert "graphtok_handovers_total{" not in ask(recipe.PORT, "/metrics").text
 
 
 @pytest.mark.parametrize("client", [ClaudeCode, Codex, OpenCode, AiSdk])
 def test_parallel_calls_reasoning_and_a_restart_of_the_worker(session):
-    session.read({"a.txt": "apricot", "b.txt": "bilberry"}, "I will read both.", "Two files may hold it.")
+    long = "./" * 700 + "b.txt"  # so that its call is streamed as it is written
+    session.read({"a.txt": "apricot", long: "bilberry"}, "I will read both.", "Two files may hold it.")
 
     session.say("Half a sentence " * 200, "Not there.", chunk_delay=0.1)
     time.sleep(1)

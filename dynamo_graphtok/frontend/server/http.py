@@ -116,8 +116,8 @@ class Server:
     async def adopt(self, tls: ssl.SSLContext | None, client: socket.socket) -> None:
         """Serve a connection that the supervisor has accepted, and return when it has closed."""
         with contextlib.suppress(OSError):  # the client has left, or its handshake has failed
-            loop = asyncio.get_running_loop()
-            _, connection = await loop.connect_accepted_socket(self._connect, client, ssl=tls)
+            connection = self._connect()  # under TLS, uvloop returns its own protocol in place of this
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, ssl=tls)
             await connection.closed.wait()
 
     def shed(self, connections: int) -> None:

@@ -138,7 +138,10 @@ def test_mutual_tls(tmp_path):
             "--tls-client-ca-cert-path",
             certificate,
         ]
-        cluster.start("frontend", ["-m", "dynamo_graphtok.frontend", *flags], env={"DYN_TLS_KEY_PATH": key})
+        process = cluster.start(
+            "frontend", ["-m", "dynamo_graphtok.frontend", *flags], env={"DYN_TLS_KEY_PATH": key}
+        )
         cluster.wait_until(lambda: status(known) == 200, 300)
         assert status(known, **BY_STOCK) == 200
         assert status(anonymous) is None
+        assert "Traceback" not in process.log()
