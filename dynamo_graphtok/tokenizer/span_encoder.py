@@ -19,7 +19,7 @@ from .text import check_size, invalid_utf8
 if TYPE_CHECKING:
     from .gpu.marks import MarkPatcher
 
-_QUICK_MARKS = 500  # more would hold an event loop for over a millisecond
+_QUICK_MARKS = 32  # the text after one may take milliseconds to patch, so more are left to a thread
 
 
 class EncodedSpans(NamedTuple):
