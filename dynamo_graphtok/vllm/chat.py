@@ -70,8 +70,6 @@ class ResumingRenderer(ChatTokenizer):
         arguments = params.get_apply_chat_template_kwargs()
         if arguments.get("tokenize", True):
             raise Fallback("prompt_embeds")
-        if arguments.get("continue_final_message"):  # transformers does this outside the template
-            raise Fallback("unsupported_chat")
         try:
             return self._render_request(messages, params, arguments, namespace)
         except Fallback:
