@@ -6,13 +6,10 @@ from typing import NamedTuple
 import psutil
 
 from dynamo_graphtok.local.cluster import ScriptedWorker
-from dynamo_graphtok.local.models import Script
 from dynamo_graphtok.local.processes import HOST, free_ports
 
 from ..servers import ENGINE_FLAGS, OFFLINE, START_SECONDS, TOOL_FLAGS, dynamo_worker, is_healthy, start
 from . import shared_engine
-
-_NO_TOKEN = 151_900  # random weights also sample the ids that pad the vocabulary
 
 
 class Contender(NamedTuple):
@@ -54,13 +51,11 @@ def dynamo_stack(cluster, model, is_scripted, flags):
     arguments = [*dynamo_worker(cluster, model), *flags]
     _, scripted = _start_engine(cluster, arguments, is_scripted, {}, serves=[model.name])
     cluster.wait_ready(START_SECONDS)  # so that the engine sizes its memory before a frontend opens the GPU
-    router = ["--router-mode", "kv"]
+    router, packed = ["--router-mode", "kv"], {"DYN_TOKEN_IDS_AS_BYTES": "1"}
     fastokens = [*router, "--tokenizer", "fastokens", "--no-tokenizer-fallback"]
     frontends = {
-        "This frontend": cluster.frontend(flags=router),
-        "Stock with fastokens": cluster.frontend(
-            stock=True, flags=fastokens, env={"DYN_TOKEN_IDS_AS_BYTES": "1"}
-        ),
+        "This frontend": cluster.frontend(flags=router, env=packed),
+        "Stock with fastokens": cluster.frontend(stock=True, flags=fastokens, env=packed),
         "Stock": cluster.frontend(stock=True, flags=router),
     }
     load = cluster.frontend(stock=True, flags=router)
@@ -74,7 +69,6 @@ def dynamo_stack(cluster, model, is_scripted, flags):
 def _start_engine(cluster, arguments, is_scripted, env, **options):
     if is_scripted:
         worker = start(cluster, "vllm", [*arguments, *ENGINE_FLAGS], records=False, env=env, **options)
-        worker.play(Script([_NO_TOKEN]))
         return worker.process, worker
     arguments = [*arguments, "--load-format", "dummy"]
     return cluster.start("vllm", arguments, env=OFFLINE | env, **options), None

@@ -35,6 +35,7 @@ def measure(contender, body):
         assert response.status == 200, response.read()
         timed = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
     chunks = [(at, json.loads(line.removeprefix(b"data: "))) for at, line in timed]
+    assert all("choices" in chunk for _, chunk in chunks), chunks[-1]
     end = next(at for at, chunk in chunks if any(each.get("finish_reason") for each in chunk["choices"]))
     time.sleep(_SETTLE_SECONDS)
     usage = chunks[-1][1]["usage"]
