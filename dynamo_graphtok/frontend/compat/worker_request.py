@@ -86,6 +86,13 @@ def _output_options(settings: Settings, keeps_special_tokens: bool) -> dict[str,
     return options
 
 
+def interval_setting(card: Card, tokens: int) -> str:
+    """Say how to get chunks of this many tokens from workers that ignore `ask_for_interval`."""
+    if card.engine_data.get("sglang_generate"):
+        return f"start SGLang with --stream-interval {tokens}"
+    return f"set their stream interval (for TensorRT-LLM, `stream_interval: {tokens}` in --extra-engine-args)"
+
+
 def _stop_conditions(settings: Settings, card: Card, calls_tools: bool) -> dict[str, Any]:
     conditions = {
         "max_tokens": settings.max_completion_tokens or settings.max_tokens,

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from dynamo_graphtok.chat.replies import Run
 from ..apis.base import Reply
 from ..compat.failures import KINDS, WorkerFailure, refusal_for
 from ..compat.overflow import ContextOverflow, check_budget
+from ..compat.worker_request import interval_setting
 from ..metrics.requests import RequestRecord
 from ..prompt.preprocessor import Preprocessor
 from ..server.drain import refused_at_drains_end
@@ -22,8 +24,12 @@ from ..stored.responses import Keep
 from .coalescer import ChunkCoalescer
 from .generations import Generation
 from .pacing import ChunkSize, Pace
-from .routes import ChoiceChunks, WorkerRoute, deal
+from .routes import ChoiceChunks, EngineRoute, WorkerRoute, deal
 from .stream import EventStream
+
+logger = logging.getLogger(__name__)
+
+_TELLING_CHUNKS = 16  # so many single tokens in a row show that a worker ignores the interval
 
 
 @dataclass(slots=True)
@@ -118,6 +124,19 @@ class Delivery:
         finally:
             if not any(coalescer.ended for coalescer in coalescers):
                 route.cancel()
+        if isinstance(route, EngineRoute) and not self.pace.was_ignored:  # stock asks for no interval
+            self._advise_on_chunks()
+
+    def _advise_on_chunks(self) -> None:
+        """Log, once for a model, that its workers need a setting to send larger chunks."""
+        tokens, chunks, _ = self.record.after_first_chunk()
+        if (asked := self.chunk_size.tokens or 1) > 1 and tokens == chunks >= _TELLING_CHUNKS:
+            self.pace.was_ignored, card = True, self.model.card
+            logger.warning(
+                "The workers of %s send one token at a time. To save this frontend's CPU time, %s.",
+                card.name,
+                interval_setting(card, asked),
+            )
 
     async def _flush(self, stream: EventStream, choice: int) -> None:
         if runs := self.replies[choice].reader.take():

@@ -26,6 +26,7 @@ class Pace:
         self._merge_seconds = merge_seconds
         self._mean, self._deviation = math.inf, 0.0
         self._is_measured = False  # by a reply that the frontend kept up with
+        self.was_ignored = False  # whether the workers have sent single tokens when asked for more
 
     @property
     def is_known(self) -> bool:
