@@ -8,6 +8,9 @@ another model, or from Messages, whose ids must be unique and cannot hold a dot 
 import base64
 import hashlib
 import re
+from collections.abc import Callable
+
+CallId = Callable[[str, str | None, int], str]  # `kimi_id` or `mistral_id`
 
 _CARRIED = re.compile(r"toolu_[0-9a-f]{32}_((?:[0-9a-f]{2})+)").fullmatch
 _NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}").fullmatch

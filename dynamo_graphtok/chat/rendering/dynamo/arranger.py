@@ -1,8 +1,8 @@
 """Put a request's messages in the order and the grouping that a template can show.
 
 The unit of this work is a block, which is arranged without a look at the messages around it. It is either a
-tool step (a message with calls, and all that follows it up to the assistant's next one), or a run of messages
-that are joined into one. So a next turn arranges only its last blocks again.
+tool step (calls, and all that follows them up to the assistant's next turn), or a run of messages that are
+joined into one. So a next turn arranges only its last blocks again.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from ...call_ids import CallId
 from ..ranges.body import LONGEST_ESCAPE, SHORTEST_RANGE
 from ..resume.conversation import Message
 from .habits import TemplateHabits
@@ -41,36 +42,29 @@ class MessageArranger:
         """
         result: list[Message] = []
         origins: list[int] = []
-        turns = [
-            index for index, message in enumerate(messages) if message["role"] == "assistant" or not index
-        ]
-        most_calls = self._most_calls
-        for start, stop in itertools.pairwise([*turns, len(messages)]):
-            calls = messages[start].get("tool_calls")
-            if (
-                calls
-                and stop - start == 2
-                and most_calls
-                and len(calls) == 1
-                and messages[stop - 1]["role"] == "tool"
-            ):
+        stops = [index for index, each in enumerate(messages) if each["role"] == "assistant" and index]
+        start, count, most_calls = 0, len(messages), self._most_calls
+        for stop in [*stops, count] if messages else ():
+            calls, last = messages[start].get("tool_calls"), messages[stop - 1]
+            if calls and stop - start == 2 and most_calls and len(calls) == 1 and last["role"] == "tool":
                 result += messages[start:stop]  # most of an agent's turns are like this
                 origins += (origin, origin)
-                origin += _ONE_CALL_AND_RESULT
+                start, origin = stop, origin + _ONE_CALL_AND_RESULT
                 continue
+            if stop < count and last.get("tool_calls") and messages[stop].get("tool_calls"):
+                continue  # more calls come before any result
             turn = messages[start:stop]
             if calls:
-                if len(calls) > most_calls or [m.get("tool_call_id") for m in turn[1:]] != [
-                    c["id"] for c in calls
-                ]:
-                    turn = self._step(turn[0], turn[1:], origin % POSITION)
+                ids = [call["id"] for message in turn for call in message.get("tool_calls") or ()]
+                if len(ids) > most_calls or ids != [message.get("tool_call_id") for message in turn[1:]]:
+                    turn = self._steps(turn, origin % POSITION)
                 origins += [origin] * len(turn)
-                origin += len(calls)
+                origin += len(ids)
             else:
                 turn, starts = self._joined(turn, opens_conversation=origin < POSITION)
                 origins += [origin + index * POSITION for index in starts]
             result += turn
-            origin += (stop - start) * POSITION
+            start, origin = stop, origin + (stop - start) * POSITION
         origins.append(origin)
         return result, origins
 
@@ -103,23 +97,27 @@ class MessageArranger:
             result[place] = _one_message(run)
         return result, starts
 
+    def _steps(self, turn: Sequence[Message], calls_before: int) -> list[Message]:
+        """Arrange a run of messages with calls, and what follows. They are one if their results mingle."""
+        heads = [message for message in turn if message["role"] == "assistant"]
+        rest = turn[len(heads) :]
+        earlier = {call["id"] for head in heads[:-1] for call in head["tool_calls"]}
+        earlier -= {call["id"] for call in heads[-1]["tool_calls"]}
+        if any(message.get("tool_call_id") in earlier for message in rest):
+            heads = [_with_all_calls(heads)]
+        steps: list[Message] = []
+        for place, head in enumerate(heads, 1):
+            steps += self._step(head, rest if place == len(heads) else [], calls_before)
+            calls_before += len(head["tool_calls"])
+        return steps
+
     def _step(self, head: Message, rest: Sequence[Message], calls_before: int) -> list[Message]:
         habits, calls = self._habits, head["tool_calls"]
         results = [message for message in rest if message["role"] == "tool"]
         places = _places(calls, results)
         if habits.call_id:
-            ids = [
-                habits.call_id(c["id"], c["function"]["name"], n) for n, c in enumerate(calls, calls_before)
-            ]
-            calls = [{**call, "id": new} for call, new in zip(calls, ids, strict=True)]
+            calls, results = _with_own_ids(calls, results, places, habits.call_id, calls_before)
             head = {**head, "tool_calls": calls}
-            results = [
-                {
-                    **each,
-                    "tool_call_id": habits.call_id(each["tool_call_id"], None, 0) if n is None else ids[n],
-                }
-                for each, n in zip(results, places, strict=True)
-            ]
         step = [head]
         if habits.parts_text_from_calls and not is_blank(head.get("content")):
             calling = {"role": "assistant", "tool_calls": calls}
@@ -130,13 +128,7 @@ class MessageArranger:
         if len(calls) > 1 and habits.takes_one_call:
             step[-1:], ordered = _one_by_one(step[-1], _by_call(calls, results, places)), []
         elif len(calls) > 1 and habits.needs_order and None not in places and places != [*range(len(places))]:
-            answers = _by_call(calls, results, places)[: max(filter(None, places), default=0) + 1]
-            fills = habits.ignores_ids  # then a result is known only by its place
-            ordered = [
-                r
-                for call, its in zip(calls, answers, strict=False)
-                for r in its or fills * [_unanswered(call)]
-            ]
+            ordered = _in_order(calls, _by_call(calls, results, places), fills_gaps=habits.ignores_ids)
         if ordered is results and not habits.needs_results_first:
             renamed = iter(results)
             rest = [next(renamed) if message["role"] == "tool" else message for message in rest]
@@ -148,6 +140,17 @@ class MessageArranger:
         if habits.needs_answer and "user" in (roles := [message["role"] for message in step]):
             step.insert(roles.index("user"), _SILENCE)
         return step
+
+
+def _with_all_calls(heads: list[Message]) -> Message:
+    """Join messages with calls. Each one's reasoning goes before its first call."""
+    segments: list[str] = []
+    for head in heads:
+        given = head.get("reasoning_content") or []
+        own = given if isinstance(given, str) else "\n".join(filter(None, given))
+        segments += [own, *[""] * (len(head["tool_calls"]) - 1)]
+    joined = _one_message(heads) | {"tool_calls": [call for head in heads for call in head["tool_calls"]]}
+    return joined | {"reasoning_content": [*segments, ""]} if any(segments) else joined
 
 
 def _places(calls: list[dict[str, Any]], results: list[Message]) -> list[int | None]:
@@ -167,8 +170,26 @@ def _by_call(calls: list[Any], results: list[Message], places: list[int | None])
     return answers
 
 
-def _unanswered(call: dict[str, Any]) -> Message:
-    return {"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"]}
+def _in_order(calls: list[Any], answers: list[list[Message]], *, fills_gaps: bool) -> list[Message]:
+    """List the results by their calls. With `fills_gaps`, a note keeps the later ones in their places."""
+    while not answers[-1]:
+        answers.pop()
+    for call, results in zip(calls, answers, strict=False):
+        if fills_gaps and not results:
+            results.append({"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"]})
+    return [*itertools.chain.from_iterable(answers)]
+
+
+def _with_own_ids(
+    calls: list[Any], results: list[Message], places: list[int | None], own_id: CallId, calls_before: int
+) -> tuple[list[Any], list[Message]]:
+    """Return calls and their results with the ids that the model needs."""
+    ids = [own_id(call["id"], call["function"]["name"], n) for n, call in enumerate(calls, calls_before)]
+    renamed = [
+        {**result, "tool_call_id": own_id(result["tool_call_id"], None, 0) if place is None else ids[place]}
+        for result, place in zip(results, places, strict=True)
+    ]
+    return [{**call, "id": new} for call, new in zip(calls, ids, strict=True)], renamed
 
 
 def _one_by_one(head: Message, answers: list[list[Message]]) -> list[Message]:

@@ -4,10 +4,9 @@ Stock Dynamo does the same when it loads a template, though it looks for fewer t
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
-from ...call_ids import kimi_id, mistral_id
+from ...call_ids import CallId, kimi_id, mistral_id
 from ...outcomes import HandOver, Refusal
 from ..compiler.template import Template
 from ..resume.conversation import IMAGE, Conversation, Message, Messages
@@ -97,7 +96,7 @@ class TemplateHabits:
 
         usual = prompt("callprobe")
         self._shows_ids = "callprobe" in usual
-        self.call_id: Callable[[str, str | None, int], str] | None = None  # gives the id that the model needs
+        self.call_id: CallId | None = None  # gives the id that the model needs
         if self._shows_ids and "invoked" not in usual:
             self.call_id = kimi_id
         elif self._shows_ids and ("[CALL_ID]" in source or not prompt("call_of_another_model")):

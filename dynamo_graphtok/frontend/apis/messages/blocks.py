@@ -93,7 +93,8 @@ def is_prefill(element: Raw) -> bool:
     if _turn(element).role != "assistant":
         return False
     blocks = _blocks_turn(element).content
-    return isinstance(blocks, str) or not blocks or not blocks[-1].type.endswith(("tool_use", "tool_result"))
+    kinds = [] if isinstance(blocks, str) else [block.type for block in blocks]
+    return not kinds or not ("tool_use" in kinds or kinds[-1].endswith(("tool_use", "tool_result")))
 
 
 def has_tool_result(element: Raw) -> bool:

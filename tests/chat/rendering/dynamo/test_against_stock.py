@@ -152,5 +152,8 @@ def test_deepseek_in_any_order(both, model):
     ]
     for _ in range(120):
         request = rng.choices(pool, k=rng.randrange(1, 9)), rng.choice([None, TOOLS]), rng.choice(THINKING)
-        served += check(both, model, *request, response_format=rng.choice(formats))
-    assert served > 100
+        if not any(
+            "tool_calls" in one and "tool_calls" in other for one, other in itertools.pairwise(request[0])
+        ):
+            served += check(both, model, *request, response_format=rng.choice(formats))  # we may join those
+    assert served > 80

@@ -58,6 +58,15 @@ def test_results_follow_the_order_of_their_calls(name):
         assert ours(name, [ASK, calling, answer("c"), ASK, *map(answer, "ba")]) == wanted
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "kimi_like"])
+def test_calls_in_several_messages_are_one_step_if_their_results_mingle(name):
+    apart = [step(("a", "note"), reasoning_content="One."), step(("b", "peek"), reasoning_content="Two.")]
+    whole = step(("a", "note"), ("b", "peek"), reasoning_content=["One.", "Two.", ""])
+    if name == "kimi_like":
+        whole["reasoning_content"] = "One.\nTwo."
+    assert ours(name, [ASK, *apart, *map(answer, "ba")]) == ours(name, [ASK, whole, *map(answer, "ba")])
+
+
 def test_a_result_is_not_taken_for_that_of_an_unanswered_call():
     calling = step(("a", "edit"), ("b", "edit"), ("c", "edit"))
     wanted = [ASK, calling, answer("a", "[This call has no result.]"), answer("b")]
@@ -176,9 +185,10 @@ def test_a_resumed_turn_is_arranged_as_a_new_one(name):
         ids = rng.sample("abcd", rng.choice([1, 1, 2, 3]))
         calling = step(*((id, "edit") for id in ids), content=rng.choice(["", LONG]), reasoning_content=LONG)
         answers = [answer(id, LONG + id) for id in rng.sample(ids, len(ids))]
+        callers = rng.choice([[calling], [calling], [step((id, "edit")) for id in ids]])
         reminder = says(rng.choice(["system", "user"]), rng.choice([LONG, parts("a", "b")]))
         more = rng.choice(
-            [[calling, *answers], [calling, *answers, reminder], [says("assistant", LONG), ASK]]
+            [[*callers, *answers], [*callers, *answers, reminder], [says("assistant", LONG), ASK]]
         )
         messages = [*(before if rng.random() < 0.1 and before[-1:] == [ASK] else messages), *more]
         for count in sorted(rng.sample(range(len(messages) - len(more), len(messages) + 1), 2)):
