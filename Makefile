@@ -8,7 +8,7 @@ VLLM_ENV ?= .venv/vllm
 # uv compiles no bytecode, so the first import must be allowed to.
 VLLM_PYTHON = PYTHONDONTWRITEBYTECODE= $(<D)/bin/python
 
-.PHONY: setup lock programs torch torch-cpu demo test lint format sanitize sizing
+.PHONY: setup lock programs torch torch-cpu demo test test-discovery lint format sanitize sizing
 .PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents ttft
 .NOTPARALLEL:
 
@@ -60,6 +60,15 @@ test-agents: setup $(AGENTS)/.ready
 	$(BIN)/python -c 'from tests.support.families import folder; folder("qwen3")'
 	GRAPHTOK_AGENTS=$(AGENTS) PATH="$$PATH:/usr/sbin" unshare --map-root-user --net \
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/agents'
+
+# Discovery through a real etcd and a real Kubernetes API server, which micromamba takes from conda-forge.
+CONTROL_PLANE ?= .venv/control-plane
+$(CONTROL_PLANE)/bin/kube-apiserver:
+	micromamba create --yes --quiet --prefix $(abspath $(CONTROL_PLANE)) --override-channels --channel conda-forge \
+		kubernetes-server=1.34 etcd
+
+test-discovery: setup $(CONTROL_PLANE)/bin/kube-apiserver
+	PATH="$(abspath $(CONTROL_PLANE))/bin:$$PATH" $(BIN)/python -m pytest tests/discovery
 
 # Each release of vLLM has an environment of its own, without the libraries for a GPU: the model is scripted.
 $(VLLM_ENV)-%/.ready: .ci/vllm/%.txt pyproject.toml | setup

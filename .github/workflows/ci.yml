@@ -25,6 +25,7 @@ jobs:
           cache-dependency-path: .ci/constraints.txt
       # Ubuntu restricts the user namespaces in which the agents' tests run without a network.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
         env:
           # Set this repository variable to PyTorch's CPU index. Without it, the CUDA build runs on the CPU.

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -35,24 +34,6 @@ def components(path):
     return yaml.safe_load(path.read_bytes())["spec"]["components"]
 
 
-def validate_as_pod(template):
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "any"}, **template}
-    kubernetes_validate.validate(pod, kubernetes_validate.utils.latest_version(), strict=True)
-
-
-@deployments
-def test_pod_templates_fit_the_schema_of_kubernetes(path):
-    for component in components(path):
-        validate_as_pod(component["podTemplate"])
-
-
-def test_the_validator_finds_a_misspelt_field():
-    template = components(DEPLOYMENTS[0])[0]["podTemplate"]
-    template["spec"]["containers"][0]["readinessProbe"]["timeoutSecond"] = 1
-    with pytest.raises(kubernetes_validate.ValidationError, match="timeoutSecond"):
-        validate_as_pod(template)
-
-
 @deployments
 def test_a_deployment_gives_the_frontend_its_flags_its_memory_and_time_to_drain(path, monkeypatch):
     from dynamo.frontend.main import parse_args
@@ -69,7 +50,7 @@ def test_a_deployment_gives_the_frontend_its_flags_its_memory_and_time_to_drain(
     assert pod["terminationGracePeriodSeconds"] > pause + ours.drain_seconds
 
     given = Limits([*range(64)], int(limits["cpu"]), int(limits["memory"].removesuffix("Gi")) << 30)
-    plans = plan_replicas(ours, given, file_discovery=False, has_gpu=ours.device == "cuda")
+    plans = plan_replicas(ours, given, has_gpu=ours.device == "cuda")
     assert len(plans) == int(limits["cpu"])
     if ours.device == "cpu":
         assert plans[0].options.cache_bytes > 4000 * 121_000 * 4

@@ -10,6 +10,12 @@ BUCKETS = {
     "event_sources": "v1/event_sources",
     "model_cards": "v1/mdc",
 }
+_FIELDS: dict[str, dict[str, type]] = {
+    "endpoints": {"type": str, "endpoint": str},
+    "event_channels": {"type": str, "topic": str},
+    "event_sources": {"type": str},
+    "model_cards": {"type": str, "namespace": str, "component": str, "endpoint": str, "card_json": dict},
+}
 LEASE_SECONDS = 10  # an entry in etcd or on disk expires this long after it was last renewed
 ENTRIES_PATH = "/entries"  # where the hub lists the entries of one kind, as they are
 
@@ -25,7 +31,15 @@ RecordData = dict[str, dict[str, Entry]]  # a Kubernetes record's entries, by ki
 
 
 def from_record(data: RecordData) -> Entries:
-    return {EntryKey(kind, path): entry for kind in BUCKETS for path, entry in data.get(kind, {}).items()}
+    """The API server stores a kind whose last entry was removed as null."""
+    kinds = ((kind, data[kind]) for kind in BUCKETS if isinstance(data.get(kind), dict))
+    return {EntryKey(kind, path): entry for kind, entries in kinds for path, entry in entries.items()}
+
+
+def is_readable(key: EntryKey, entry: Any) -> bool:
+    """Tell whether an entry has the fields that are read here. Dynamo would skip one that lacks any."""
+    fields = _FIELDS[key.kind].items()
+    return isinstance(entry, dict) and all(isinstance(entry.get(name), kind) for name, kind in fields)
 
 
 def to_record(entries: Entries) -> RecordData:

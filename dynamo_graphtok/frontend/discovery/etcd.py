@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
 import grpc
 import orjson
@@ -18,7 +17,7 @@ from .entries import BUCKETS, LEASE_SECONDS, Entries, EntryKey
 
 _KINDS = {bucket.encode(): kind for kind, bucket in BUCKETS.items()}
 _EVERYTHING = {"key": b"v1/", "range_end": b"v10"}  # "0" comes after "/"
-_TLS_FILES = ("ETCD_AUTH_CA", "ETCD_AUTH_CLIENT_KEY", "ETCD_AUTH_CLIENT_CERT")
+_TLS = ("ETCD_AUTH_CA", "ETCD_AUTH_CLIENT_KEY", "ETCD_AUTH_CLIENT_CERT")  # each holds PEM, not a path
 _CALL_SECONDS = 10
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -59,11 +58,10 @@ class EtcdDiscovery:
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[tuple[rpc.Channel, Metadata]]:
         """Connect and log in. After a failure, the next call tries the next endpoint."""
-        url, files = self._endpoint, [os.environ.get(name) for name in _TLS_FILES]
+        url, pems = self._endpoint, [os.environb.get(name.encode()) for name in _TLS]
         target = f"{url.host_subcomponent}:{url.port or 2379}"
-        if url.scheme == "https" or (not url.scheme and all(files)):
-            tls = grpc.ssl_channel_credentials(*(Path(each).read_bytes() if each else None for each in files))
-            channel = rpc.secure_channel(target, tls, _CHANNEL_OPTIONS)
+        if url.scheme == "https" or (not url.scheme and all(pems)):
+            channel = rpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), _CHANNEL_OPTIONS)
         else:
             channel = rpc.insecure_channel(target, _CHANNEL_OPTIONS)
         try:

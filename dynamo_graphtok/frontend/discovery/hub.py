@@ -16,7 +16,7 @@ import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import orjson
@@ -27,7 +27,7 @@ from .entries import ENTRIES_PATH, Entries, Entry, EntryKey, from_record, record
 
 _KEPT_CHANGES = 10_000  # a watch that is further behind lists the entries again
 
-EntryTest = Callable[[Entry], bool]
+EntryView = Callable[[Entry], Entry | None]  # gives an entry as one process is to see it, if at all
 
 
 class _Change(NamedTuple):
@@ -35,6 +35,10 @@ class _Change(NamedTuple):
     kind: str  # ADDED, MODIFIED or DELETED
     key: EntryKey
     entry: Entry
+
+
+def _through(view: EntryView, changes: Iterable[_Change]) -> list[_Change]:
+    return [change._replace(entry=entry) for change in changes if (entry := view(change.entry))]
 
 
 def _as_object(change: _Change, resource: str) -> dict[str, Any]:
@@ -68,7 +72,7 @@ class DiscoveryHub:
     def __init__(self) -> None:
         self.on_registered: Callable[[Entries], None] = lambda _: None
         self._outside: Entries = {}
-        self._views: dict[str, EntryTest] = {}  # which entries each process sees, by its token
+        self._views: dict[str, EntryView] = {}  # by each process's token
         self._registered: dict[str, Entries] = {}  # by the same token
         self._latest: dict[EntryKey, _Change] = {}
         self._changes: deque[_Change] = deque(maxlen=_KEPT_CHANGES)
@@ -78,10 +82,10 @@ class DiscoveryHub:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._listener = await asyncio.get_running_loop().create_server(server, LOOPBACK, 0)
 
-    def admit(self, sees: EntryTest) -> tuple[dict[str, str], Callable[[], None]]:
+    def admit(self, view: EntryView) -> tuple[dict[str, str], Callable[[], None]]:
         """Return the variables that bring a process here, and what to call each time that it has ended."""
         token, port = secrets.token_hex(16), self._listener.sockets[0].getsockname()[1]
-        self._views[token] = sees
+        self._views[token] = view
         config = {
             "current-context": "pod",
             "contexts": [{"name": "pod", "context": {"cluster": "supervisor", "user": "process"}}],
@@ -132,7 +136,7 @@ class DiscoveryHub:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if (sees := self._views.get(token)) is None:
+        if (view := self._views.get(token)) is None:
             return web.Response(status=401)
         if request.method == "PATCH":
             own = orjson.loads(await request.content.read())
@@ -141,17 +145,17 @@ class DiscoveryHub:
         if request.method == "DELETE":  # as a process starts, to clear what an earlier one has left
             return _json({"kind": "Status", "status": "Success"})
         if "watch" in request.query:
-            return await self._watch(request, sees)
+            return await self._watch(request, view)
         if request.query.get("after") == str(self._version):
             await self._changed.wait()
-        seen = [change for change in self._latest.values() if sees(change.entry)]
+        seen = _through(view, self._latest.values())
         if request.path == ENTRIES_PATH:
             kind = request.query["kind"]
             return _json([self._version, [change.entry for change in seen if change.key.kind == kind]])
         items = [_as_object(change, request.url.name) for change in seen]
         return _json({"metadata": {"resourceVersion": str(self._version)}, "items": items})
 
-    async def _watch(self, request: web.BaseRequest, sees: EntryTest) -> web.StreamResponse:
+    async def _watch(self, request: web.BaseRequest, view: EntryView) -> web.StreamResponse:
         response, sent = web.StreamResponse(), int(request.query["resourceVersion"])
 
         async def send(events: list[tuple[str, object]]) -> None:
@@ -164,7 +168,7 @@ class DiscoveryHub:
                 while (behind := self._version - sent) <= len(self._changes):
                     changed, sent = self._changed, self._version
                     new = reversed([*itertools.islice(reversed(self._changes), behind)])
-                    await send([(c.kind, _as_object(c, request.url.name)) for c in new if sees(c.entry)])
+                    await send([(c.kind, _as_object(c, request.url.name)) for c in _through(view, new)])
                     await changed.wait()
             await send([("ERROR", {"status": "Failure", "reason": "Expired", "code": 410})])
         return response

@@ -53,7 +53,8 @@ def _registered(stored: Any) -> tuple[str | None, Entries] | None:
     """Return the uid of a record's pod and its entries, or None while it has no data."""
     owners = stored["metadata"].get("ownerReferences", ())
     uid = next((owner["uid"] for owner in owners if owner["kind"] == "Pod"), None)
-    return None if (data := stored.get("spec", {}).get("data")) is None else (uid, from_record(data))
+    data = (stored.get("spec") or {}).get("data")
+    return (uid, from_record(data)) if isinstance(data, dict) else None
 
 
 class KubernetesDiscovery:

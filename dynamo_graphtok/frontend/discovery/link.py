@@ -7,13 +7,27 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from .entries import LEASE_SECONDS, DiscoveryBackend, Entries
-from .hub import DiscoveryHub, EntryTest
+from .entries import LEASE_SECONDS, DiscoveryBackend, Entries, Entry, is_readable
+from .files import FileDiscovery
+from .hub import DiscoveryHub
 
 logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4
 _FAREWELL_SECONDS = 2
+
+EntryTest = Callable[[Entry], bool]
+
+
+class _NoDeployment:
+    """The `mem` backend, which reaches no other process."""
+
+    async def follow(self, on_change: Callable[[Entries], None]) -> None:
+        on_change({})
+        await asyncio.Event().wait()
+
+    async def publish(self, entries: Entries) -> None:
+        pass
 
 
 def open_backend(name: str) -> DiscoveryBackend:
@@ -26,9 +40,7 @@ def open_backend(name: str) -> DiscoveryBackend:
         from .etcd import EtcdDiscovery
 
         return EtcdDiscovery()
-    from .files import FileDiscovery
-
-    return FileDiscovery()
+    return FileDiscovery() if name == "file" else _NoDeployment()
 
 
 class _Retries:
@@ -93,7 +105,8 @@ class DiscoveryLink:
 
     def _show(self, entries: Entries) -> None:
         self._reads.succeeded()
-        self._hub.show({key: entry for key, entry in entries.items() if self._comes_in(entry)})
+        readable = (item for item in entries.items() if is_readable(*item))
+        self._hub.show({key: entry for key, entry in readable if self._comes_in(entry)})
         self.has_listed = True
 
     def _note_registered(self, entries: Entries) -> None:

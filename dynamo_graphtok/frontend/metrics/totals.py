@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 # Gauges of what a process itself holds are added. The others describe the models or the workers, which
 # every replica sees alike, so the highest is taken.
-_IS_ADDED = re.compile(
-    r"^graphtok_|_(inflight|active|queued|stage)_requests$|_inflight$|_disconnected_clients$|_pending_"
-).search
+_ADDED = r"^graphtok_|_(inflight|active|queued|stage)_requests$|_inflight$|_disconnected_clients$|_pending_"
+_WORKER_LOAD = "_worker_active_"  # without replica sync, each replica counts only what it has routed
 
 
 @dataclass
@@ -40,11 +39,11 @@ def _read(text: str) -> Page:
     return page
 
 
-def _add(total: Page, page: Page, *, with_gauges: bool) -> None:
+def _add(total: Page, page: Page, added: re.Pattern[str], *, with_gauges: bool) -> None:
     for name, family in page.items():
         if with_gauges or family.is_cumulative:
             samples = total.setdefault(name, _Family(family.header)).samples
-            is_added = family.is_cumulative or _IS_ADDED(name)
+            is_added = family.is_cumulative or added.search(name)
             for series, value in family.samples.items():
                 so_far = samples.get(series)
                 samples[series] = (
@@ -55,7 +54,8 @@ def _add(total: Page, page: Page, *, with_gauges: bool) -> None:
 class MetricTotals:
     """Keeps each process's last page, so that no total falls when one is slow to answer, or ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shares_load: bool) -> None:
+        self._added = re.compile(_ADDED if shares_load else f"{_ADDED}|{_WORKER_LOAD}")
         self._latest: dict[Hashable, Page] = {}
         self._ended: Page = {}
 
@@ -64,12 +64,12 @@ class MetricTotals:
 
     def retire(self, source: Hashable) -> None:
         """Keep the counts of a process that has ended, and drop its gauges."""
-        _add(self._ended, self._latest.pop(source, {}), with_gauges=False)
+        _add(self._ended, self._latest.pop(source, {}), self._added, with_gauges=False)
 
     def page(self) -> str:
         total: Page = {}
         for page in (*self._latest.values(), self._ended):
-            _add(total, page, with_gauges=True)
+            _add(total, page, self._added, with_gauges=True)
         lines: list[str] = []
         for family in total.values():
             lines += family.header.values()

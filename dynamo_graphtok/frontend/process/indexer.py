@@ -6,6 +6,7 @@ cannot load a model that has separate decode workers. This one also starts again
 
 import asyncio
 import functools
+import itertools
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from .member import join_pod
 logger = logging.getLogger(__name__)
 
 _SETTINGS = ("use_kv_events", "router_ttl_secs", "router_event_threads", "router_approximate_cache_policy")
-_RETRY_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 30
 
 
 class IndexedWorkers(NamedTuple):
@@ -45,20 +46,22 @@ def _cards(after: int) -> tuple[int, list[Any]]:
 
 def _needs_index(card: dict[str, Any], config: Any) -> bool:
     """Tell whether a router may look for the cache of this card's worker."""
+    if not (card.get("display_name") and card.get("kv_cache_block_size")):
+        return False
     if card.get("worker_type") == "decode":
         return bool(config.conditional_disagg_enabled or config.router_policy_config)
-    return card["model_input"] == "Tokens"
+    return card.get("model_input") == "Tokens"
 
 
 async def _serve(runtime: Any, workers: IndexedWorkers, settings: KvRouterConfig) -> None:
     """Serve one index until cancelled. It belongs to a router, to which no request is ever given."""
-    while True:
+    for attempt in itertools.count():
         try:
             endpoint = runtime.endpoint(workers.endpoint)
             _router = await asyncio.to_thread(KvRouter, endpoint, workers.block_size, settings)
         except Exception as error:
             logger.warning("Cannot index the cache of %s yet: %s", workers.endpoint, error)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(min(attempt + 1, _LONGEST_PAUSE_SECONDS))
         else:
             await asyncio.Event().wait()
 

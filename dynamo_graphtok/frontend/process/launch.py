@@ -45,6 +45,7 @@ class Role:
     verifier: int  # the descriptor of the channel to the replicas' verifier
     store: int  # the descriptor of the memory for stored responses
     gpu: int | str  # the descriptor of the channel to the GPU process, or why there is none
+    history_sizes: Sequence[tuple[int, int]]  # as in its plan
 
     @classmethod
     def inherited(cls) -> Self | None:

@@ -17,7 +17,6 @@ class Limits:
     cores: list[int]  # those that it may run on
     quota: float = math.inf  # the CPU time that it may use, in cores
     memory: int = 0  # the bytes that it may still take
-    inotify_instances: float = math.inf  # for all of the user's processes
 
     @property
     def usable_cores(self) -> int:
@@ -40,8 +39,7 @@ def read_limits(proc: Path = _PROC) -> Limits:
         if limit < host.total
     ]
     memory = min(*free, host.available) if free else host.available // 2
-    inotify = min(_numbers(proc / "sys/fs/inotify/max_user_instances"), default=math.inf)
-    return Limits(sorted(os.sched_getaffinity(0)), quota, max(memory, 0), inotify)
+    return Limits(sorted(os.sched_getaffinity(0)), quota, max(memory, 0))
 
 
 def _lines(path: Path) -> list[str]:

@@ -78,8 +78,7 @@ def main() -> None:
     if (no_gpu := gpu_problem(options.device)) and options.device.startswith("cuda"):
         logger.error("Cannot use --graphtok-device %s: %s", options.device, no_gpu)
         sys.exit(CANNOT_START)
-    file_discovery = config.discovery_backend == "file" and not commands.routing.needs_hub
-    plans = plan_replicas(options, read_limits(), file_discovery=file_discovery, has_gpu=not no_gpu)
+    plans = plan_replicas(options, read_limits(), has_gpu=not no_gpu)
     sizes = plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.queue_bytes
     logger.info(
         "Replicas: %d, each with up to %d MiB of history, %d MiB of ids and %d MiB of queue. "

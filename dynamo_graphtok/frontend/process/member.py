@@ -7,15 +7,13 @@ import json
 import os
 from typing import Any
 
-ROUTER_SETTINGS = "_GRAPHTOK_ROUTER_SETTINGS"  # set in each child that is to use the hub
+from dynamo.frontend import main as dynamo_main
+
+ROUTER_SETTINGS = "_GRAPHTOK_ROUTER_SETTINGS"
 _PROXIES = ("https_proxy", "http_proxy")
 
 
 def join_pod() -> None:
-    if ROUTER_SETTINGS not in os.environ:
-        return
-    from dynamo.frontend import main as dynamo_main
-
     parse_args, make_runtime = dynamo_main.parse_args, dynamo_main.DistributedRuntime
 
     def with_pod_settings() -> Any:
@@ -37,7 +35,5 @@ def join_pod() -> None:
 
 
 if __name__ == "__main__":
-    from dynamo.frontend.main import main
-
     join_pod()
-    main()
+    dynamo_main.main()

@@ -20,10 +20,12 @@ _METRICS_SECONDS = 3
 class Overview:
     """Answers a replica that has been asked for the health or the metrics of all."""
 
-    def __init__(self, replicas: dict[Lane, Upstream], stock: Upstream, metrics_prefix: str) -> None:
+    def __init__(
+        self, replicas: dict[Lane, Upstream], stock: Upstream, metrics_prefix: str, *, shares_load: bool
+    ) -> None:
         self._replicas, self._stock = replicas, stock
         self._health_path, self._metrics_path = route("HEALTH", "/health"), route("METRICS", "/metrics")
-        self._totals, self._one_at_a_time = MetricTotals(), asyncio.Lock()
+        self._totals, self._one_at_a_time = MetricTotals(shares_load=shares_load), asyncio.Lock()
         self._stock_requests, self._stock_text = RequestMetrics(metrics_prefix), ""
         self._stock_registry, self._own = CollectorRegistry(auto_describe=False), CollectorRegistry()
         self._stock_registry.register(self)

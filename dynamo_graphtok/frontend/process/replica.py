@@ -12,6 +12,7 @@ import logging
 import os
 import ssl
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -39,7 +40,7 @@ from .verifier import shared_verifier
 logger = logging.getLogger(__name__)
 
 _DISCOVERY_SECONDS = 0.5  # for Dynamo to announce the models that exist, before a readiness check can pass
-# This Dynamo loads a tokenizer for /v1/completions and never uses it, since those go to the stock frontend.
+# For a model that takes only completions, this Dynamo loads a tokenizer that it never uses.
 _SMALLEST_TOKENIZER = ("--tokenizer", "fastokens", "--tokenizer-fallback")
 _ENCODING_THREADS = 2  # each has a table of up to 32 MiB in fastokens; with one, a long text blocks others
 # glibc's options: the variable by which a user sets each, its number for `mallopt`, and our value.
@@ -64,9 +65,18 @@ class Replica:
         _tune_scheduling()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_ENCODING_THREADS))
         gpu = GpuAccess(role.gpu, reports_memory=not role.index)
-        load_tokenizer = functools.partial(
-            _load_tokenizer, self._options, gpu, shared_verifier(role.verifier)
-        )
+        verifier, loaded = shared_verifier(role.verifier), weakref.WeakSet[Tokenizer]()
+
+        def fit_history() -> None:
+            sizes = role.history_sizes[: max(1, len([*loaded]))][-1]
+            server.history.capacity, server.history.memo_capacity = sizes
+
+        def load_tokenizer(card: Card) -> Tokenizer:
+            loaded.add(tokenizer := _load_tokenizer(self._options, gpu, verifier, card))
+            weakref.finalize(tokenizer, fit_history).atexit = False
+            fit_history()
+            return tokenizer
+
         async with contextlib.AsyncExitStack() as stack:
 
             def client(port: int, kind: type[Upstream] = Upstream) -> Upstream:

@@ -8,6 +8,14 @@ from typing import Any, Self
 from ..discovery.entries import Entry
 
 _GLOBAL_NAMESPACE = "dynamo"  # a frontend in it serves the models of all namespaces
+# Routing is as good without replica sync (docs/benchmarks.md), but these settings need the pod's whole load.
+_NEED_LOAD = (
+    "active_decode_blocks_threshold",
+    "active_prefill_tokens_threshold",
+    "active_prefill_tokens_threshold_frac",
+    "router_queue_threshold",
+    "router_policy_config",
+)
 
 
 def _is_indexer(entry: Entry) -> bool:
@@ -34,14 +42,9 @@ class PodRouting:
 
         is_kv = config.router_mode == "kv"
         wants_indexer = not (config.use_remote_indexer or config.load_aware or is_given("use_remote_indexer"))
-        shares_load = config.router_replica_sync or not is_given("router_replica_sync")
+        needs_load = config.load_aware or any(getattr(config, name) is not None for name in _NEED_LOAD)
+        shares_load = config.router_replica_sync or (needs_load and not is_given("router_replica_sync"))
         return cls(config, is_kv and (wants_indexer or config.serve_indexer), is_kv and shares_load)
-
-    @property
-    def needs_hub(self) -> bool:
-        """Under Kubernetes it always does, since Dynamo allows a pod only one record."""
-        backend = self.config.discovery_backend
-        return backend == "kubernetes" or (self.config.router_mode == "kv" and backend != "mem")
 
     def router_settings(self) -> dict[str, bool]:
         """Return the settings of the routers in the replicas and the stock frontend."""
@@ -56,12 +59,27 @@ class PodRouting:
             return bool(self.config.serve_indexer)
         return self.config.router_replica_sync or not _is_load_report(entry)
 
-    def indexer_sees(self, entry: Entry) -> bool:
+    def indexer_view(self, entry: Entry) -> Entry | None:
         """It names an index after the first card that it finds, so that must not be a LoRA adapter's."""
         if entry["type"] != "Model":
-            return not _is_load_report(entry)
-        if entry.get("model_suffix") or entry["card_json"].get("lora"):
-            return False
+            return None if _is_load_report(entry) else entry
+        is_adapter = entry.get("model_suffix") or entry["card_json"].get("lora")
+        return entry if self._serves(entry["namespace"]) and not is_adapter else None
+
+    def _serves(self, namespace: str) -> bool:
         if prefix := self.config.namespace_prefix:
-            return prefix == _GLOBAL_NAMESPACE or entry["namespace"].startswith(prefix)
-        return (self.config.namespace or _GLOBAL_NAMESPACE) in (_GLOBAL_NAMESPACE, entry["namespace"])
+            return prefix == _GLOBAL_NAMESPACE or namespace.startswith(prefix)
+        return (self.config.namespace or _GLOBAL_NAMESPACE) in (_GLOBAL_NAMESPACE, namespace)
+
+
+def replica_view(entry: Entry) -> Entry:
+    """Hide that a chat model also takes completions.
+
+    For that route alone, which no request here takes, Dynamo would load a tokenizer for every model.
+    """
+    card = entry.get("card_json", {})
+    kinds = str(card.get("model_type")).split(" | ")
+    if card.get("model_input") != "Tokens" or not {"Chat", "Completions"} <= {*kinds}:
+        return entry
+    kinds.remove("Completions")
+    return entry | {"card_json": card | {"model_type": " | ".join(kinds)}}

@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from ..compat.switches import Switches
-from ..discovery.hub import DiscoveryHub, EntryTest
+from ..discovery.hub import DiscoveryHub, EntryView
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
 from ..models.peers import catch_up
@@ -23,6 +23,7 @@ from .gpu import GpuChild
 from .launch import Commands, Role, start_verifier
 from .member import ROUTER_SETTINGS
 from .overview import Overview
+from .routing import replica_view
 from .shared_port import SharedPort, listening_socket
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Supervisor:
         self._commands, self._plans, self._shares_port = commands, plans, shares_port
         self._switches = Switches.read(commands.config)
         self._routing = commands.routing
-        self._hub: DiscoveryHub | None = None
+        self._hub = DiscoveryHub()
         self._statuses: asyncio.Queue[int] = asyncio.Queue()
 
     async def run(self) -> int:
@@ -47,7 +48,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._statuses.put_nowait, 0)
         async with contextlib.AsyncExitStack() as stack:
-            if self._routing.needs_hub and not await self._open_hub(stack):
+            if not await self._open_hub(stack):
                 return await self._statuses.get()
             port = SharedPort(len(self._plans))
             await self._start(port, stack)
@@ -65,7 +66,6 @@ class Supervisor:
             logger.error("%s", error)
             self._fail()
             return False
-        self._hub = DiscoveryHub()
         await self._hub.listen()
         link = DiscoveryLink(self._hub, backend, self._routing.comes_in, self._routing.goes_out)
         await stack.enter_async_context(link)
@@ -82,7 +82,10 @@ class Supervisor:
         for each in upstreams:
             stack.push_async_callback(each.aclose)
         overview = Overview(
-            dict(zip(port.lanes, replicas, strict=True)), stock, self._switches.metrics_prefix
+            dict(zip(port.lanes, replicas, strict=True)),
+            stock,
+            self._switches.metrics_prefix,
+            shares_load=self._routing.shares_load,
         )
         own_port = None
         if self._shares_port:
@@ -91,11 +94,11 @@ class Supervisor:
             own_port = listener.sockets[0].getsockname()[1]
 
         start_stock = partial(self._commands.start_stock, stock.port, self._plans[0].stock_cache_bytes)
-        helpers = [self._in_pod(start_stock)]
+        helpers = [self._in_pod(start_stock, lambda entry: entry)]
         helpers[0].on_end.append(partial(overview.ended, stock))
         helpers[0].on_restart = partial(catch_up, stock, replicas)
         if self._routing.has_indexer:
-            helpers.append(self._in_pod(self._commands.start_indexer, self._routing.indexer_sees))
+            helpers.append(self._in_pod(self._commands.start_indexer, self._routing.indexer_view))
         near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         verifier = near.fileno()
         if self._plans[0].options.verify_share:
@@ -118,17 +121,16 @@ class Supervisor:
                 verifier,
                 store,
                 gpu,
+                plan.history_sizes,
             )
-            child = self._in_pod(partial(self._commands.start_replica, plan, role))
+            child = self._in_pod(partial(self._commands.start_replica, plan, role), replica_view)
             child.on_end += [partial(port.ended, lane), partial(overview.ended, replicas[index])]
             children.append(child)
         await stack.enter_async_context(supervised(children, self._fail))
 
-    def _in_pod(self, start: Callable[[dict[str, str]], Child], sees: EntryTest = lambda _: True) -> Child:
-        """Start a Dynamo process, on the hub if there is one."""
-        if self._hub is None:
-            return start({})
-        variables, withdraw = self._hub.admit(sees)
+    def _in_pod(self, start: Callable[[dict[str, str]], Child], view: EntryView) -> Child:
+        """Start a Dynamo process that gets its discovery from the hub."""
+        variables, withdraw = self._hub.admit(view)
         child = start(variables | {ROUTER_SETTINGS: json.dumps(self._routing.router_settings())})
         child.on_end.append(withdraw)
         return child

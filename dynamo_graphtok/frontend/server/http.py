@@ -90,7 +90,7 @@ class Server:
         queue = Queue(
             options.max_queue, options.queue_bytes or 0, switches.body_limit_mb, options.stall_seconds
         )
-        history = History(options.history_bytes or 0, options.cache_bytes or 0)
+        self.history = history = History(options.history_bytes or 0, options.cache_bytes or 0)
         self._metrics = Metrics(queue, history, switches.metrics_prefix)
         self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, load_tokenizer, on_fatal)
         handovers = StockFrontend(peers.stock, self.models.listing, options.merge_ms / 1000)

@@ -25,9 +25,9 @@ def limits_of(folder, layout, files):
     return read_limits(folder)
 
 
-def plan(cores=16, quota=math.inf, memory=256 * GIB, inotify=128, file_discovery=False, gpu=False, **options):
-    limits = Limits([*range(cores)], quota, memory, inotify)
-    return plan_replicas(FrontendOptions(**options), limits, file_discovery=file_discovery, has_gpu=gpu)
+def plan(cores=16, quota=math.inf, memory=256 * GIB, gpu=False, **options):
+    limits = Limits([*range(cores)], quota, memory)
+    return plan_replicas(FrontendOptions(**options), limits, has_gpu=gpu)
 
 
 def test_the_tightest_limits_of_a_v2_cgroup_and_its_ancestors_bind(tmp_path):
@@ -56,11 +56,10 @@ def test_v1_without_limits(tmp_path):
         ({"cores": 128}, 8),
         ({"max_replicas": 64}, 16),
         ({"quota": 2.2}, 2),
-        ({"memory": 3 * GIB}, 2),
+        ({"memory": 3 * GIB}, 3),
         ({"memory": 0}, 1),
         ({"memory": 16 * GIB, "cache_bytes": 4 * GIB}, 3),
         ({"memory": 3 * GIB, "store_bytes": GIB}, 1),
-        ({"max_replicas": 64, "file_discovery": True}, 9),
         ({"replicas": 20, "memory": GIB}, 20),
     ],
 )
@@ -95,3 +94,14 @@ def test_memory_goes_to_the_history_with_a_gpu_and_to_ids_without():
     assert len(with_gpu) == len(without) == 8
     assert with_gpu[0].options.history_bytes > with_gpu[0].options.cache_bytes
     assert without[0].options.history_bytes < without[0].options.cache_bytes
+
+
+def test_caches_that_were_planned_make_room_for_further_tokenizers():
+    tight, roomy, given = (
+        plan(cores=8, memory=memory * GIB, **options)[0].history_sizes
+        for memory, options in ((16, {}), (256, {}), (16, {"history_bytes": 300 * MIB}))
+    )
+    assert sum(tight[0]) - sum(tight[2]) > 2 * 160 * MIB  # what two tokenizers of Qwen3's size take
+    assert min(tight[-1]) > 0
+    assert len(set(roomy)) == 1
+    assert {history for history, _ in given} == {300 * MIB}

@@ -11,7 +11,7 @@ import pytest
 from dynamo_graphtok.local import Cluster, Model
 from tests.chat.rendering.cases import says
 from tests.support.families import folder
-from tests.support.pair import CHAT, ask, begin, metric
+from tests.support.pair import BY_STOCK, CHAT, ask, begin, metric
 
 PROCESS = "dynamo_graphtok.frontend.process"
 
@@ -26,7 +26,7 @@ def cluster():
         model = Model("m", folder("smollm2"))
         cluster.prefill = cluster.mocker(model, mode="prefill", flags=["--num-workers", "3"])
         cluster.mocker(model, mode="decode")
-        cluster.ours = cluster.frontend(replicas=2, flags=["--router-mode", "kv"])
+        cluster.ours = cluster.frontend(replicas=2, flags=["--router-mode", "kv", "--router-replica-sync"])
         cluster.wait_ready()
         cluster.wait_until(lambda: all(chat(port).status == 200 for port in cluster.ours.ports))
         yield cluster
@@ -56,7 +56,7 @@ def test_each_next_turn_goes_to_the_prefill_worker_that_has_its_cache(cluster):
         assert [served_by(port, text + "more") for text in texts] == chosen
 
 
-@pytest.mark.parametrize("fields", [{}, {"logit_bias": {"1": 1}}], ids=["served", "handed over"])
+@pytest.mark.parametrize("fields", [{}, BY_STOCK], ids=["served", "handed over"])
 def test_a_replica_sees_the_load_that_another_process_has_routed(cluster, fields):
     first, second = cluster.ours.ports
     body = {"model": "m", "messages": [says("user", "busy " * 5000)], "stream": True, **fields}

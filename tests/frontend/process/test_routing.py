@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 
 import pytest
@@ -9,13 +10,12 @@ import pytest
 from dynamo_graphtok.local import Cluster, Model
 from tests.chat.rendering.cases import says
 from tests.support.families import folder
-from tests.support.pair import CHAT, QUIET, ask
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask
 
 INDEXER = "dynamo_graphtok.frontend.process.indexer"
 KV = ["--router-mode", "kv"]
 OURS = [*KV, "--graphtok-verify-share", "0"]
 NO_EVENTS = "--no-router-kv-events"
-BY_STOCK = {"nvext": {"extra_fields": ["worker_id"]}}
 FOUR_WORKERS = ["--num-workers", "4", "--speedup-ratio", "100"]
 RNG = random.Random(0)
 
@@ -59,6 +59,10 @@ def cluster():
     with Cluster(QUIET) as cluster:
         cluster.mocker(Model("m", folder("smollm2")), flags=FOUR_WORKERS)
         cluster.wait_until(lambda: len([*cluster.folder.glob("discovery/v1/mdc/[!.]*")]) == 4, 300)
+        for number, damaged in enumerate(["[]", "{", '{"type": "Model"}']):
+            path = cluster.folder / f"discovery/v1/mdc/damaged{number}"
+            path.write_text(damaged)
+            os.utime(path, (2**32, 2**32))  # so that it does not expire
         yield cluster
 
 

@@ -108,6 +108,19 @@ def test_metrics_count_every_replica_and_each_hand_over_once(rig):
     assert len(series) == len(set(series))
 
 
+def test_a_workers_load_is_that_of_all_replicas(rig):
+    def load():
+        return metric(rig.port, "dynamo_frontend_worker_active_decode_blocks")
+
+    rig.until(lambda: load() == 0)
+    with connected(rig, 4) as connections:
+        for number, each in enumerate(connections):
+            messages = [{"role": "user", "content": f"{number}" + " a" * 640}]  # ten blocks
+            body = json.dumps(chat(seed=SLOW, stream=True, messages=messages))
+            each.request("POST", CHAT, body, {"content-type": "application/json"})
+        rig.until(lambda: load() >= 40)
+
+
 def test_a_threshold_is_set_on_every_replica(rig):
     assert ask(rig.port, "/busy_threshold", THRESHOLD).status == 200
     with connected(rig, 4) as connections:
