@@ -9,7 +9,7 @@ VLLM_ENV ?= .venv/vllm
 VLLM_PYTHON = PYTHONDONTWRITEBYTECODE= $(<D)/bin/python
 
 .PHONY: setup lock programs torch torch-cpu demo test test-discovery lint format sanitize sizing
-.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents ttft
+.PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents test-evals ttft
 .NOTPARALLEL:
 
 setup: .venv/.ready
@@ -25,7 +25,7 @@ setup: .venv/.ready
 # Brings the locks in line with pyproject.toml, moving as few versions as it can. UPGRADE=1 moves them all.
 lock:
 	@test -x $(BIN)/uv || $(MAKE) setup
-	$(BIN)/uv pip compile pyproject.toml --extra dev --extra torch --python-version 3.11 --python-platform linux \
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra torch --extra evals --python-version 3.11 --python-platform linux \
 		--quiet --no-header --no-annotate $(if $(UPGRADE),--upgrade) --output-file $(LOCK)
 	cd .ci/agents && npm install --silent --package-lock-only --ignore-scripts --omit-lockfile-registry-resolved
 	$(MAKE) lock-vllm
@@ -47,6 +47,11 @@ demo: setup
 
 test: programs setup torch-cpu
 	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# lm-evaluation-harness scores a small real model through the frontend, and by itself.
+test-evals: setup torch-cpu
+	$(INSTALL) --editable ".[evals]"
+	GRAPHTOK_EVALS=1 $(BIN)/python -m pytest tests/examples/test_lm_eval.py
 
 AGENTS := .venv/agents
 

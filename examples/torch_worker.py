@@ -1,6 +1,6 @@
 """A small Dynamo worker that runs a real model with torch: ids in, ids out, one token a chunk.
 
-It honours temperature, top_p, top_k, seed, logprobs and the token limits. It is an example, with no batching.
+It honours temperature, top_p, top_k, seed, logit_bias, logprobs and the token limits. It does no batching.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import torch
-from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import DistributedRuntime
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
@@ -33,7 +33,8 @@ class Engine:
 
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
         ids = array.array("I", request["token_ids"]).tolist()  # a list, or bytes with DYN_TOKEN_IDS_AS_BYTES
-        sampling, wanted = request["sampling_options"], request["output_options"]
+        sampling = request["sampling_options"] | (request.get("extra_args") or {}).get("sampling_options", {})
+        wanted = request["output_options"]
         limit = request["stop_conditions"].get("max_tokens")
         room = self._model.config.max_position_embeddings - len(ids)
         generator = torch.Generator()
@@ -69,6 +70,9 @@ class Engine:
         return chunk
 
     def _sample(self, inputs: Any, logits: Any, sampling: dict[str, Any], generator: Any) -> int:
+        logits = logits.clone()
+        for token, bias in sampling.get("logit_bias", {}).items():
+            logits[0, int(token)] += bias
         if sampling.get("temperature") == 0:
             return int(logits.argmax())
         logits = logits / (sampling.get("temperature") or 1.0)
@@ -89,7 +93,10 @@ async def serve(name: str) -> None:
     endpoint = runtime.endpoint(f"{os.environ.get('DYN_NAMESPACE', 'dynamo')}.torch.generate")
     serving = endpoint.serve_endpoint(engine.generate)
     kinds = ModelType.Chat | ModelType.Completions
-    await register_model(ModelInput.Tokens, kinds, endpoint, folder, name, worker_type=WorkerType.Aggregated)
+    config = ModelRuntimeConfig()
+    config.set_engine_specific("logit_bias", "true")  # or else the frontend refuses that field
+    card = ModelInput.Tokens, kinds, endpoint, folder, name
+    await register_model(*card, worker_type=WorkerType.Aggregated, runtime_config=config)
     await serving
 
 

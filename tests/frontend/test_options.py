@@ -43,7 +43,10 @@ class Rig:
         ]
         tagged = {"tool_call_parser": "hermes", "chat_template": TEMPLATES["xml_calls"]}
         models += [Model("tagged", small, structural_tag={"scope": "always"}, **tagged)]
-        models += [Model("untagged", small, **tagged), Model("gemma3", folder("gemma3"))]
+        models += [
+            Model("untagged", small, runtime_data={"logit_bias": True}, **tagged),
+            Model("gemma3", folder("gemma3")),
+        ]
         self.worker = cluster.scripted_worker(*models, record=True)
         flags = [
             "--enable-anthropic-api",
@@ -352,3 +355,11 @@ def test_a_reply_that_breaks_off_is_not_finished(rig, headers, n, ending, status
     chunks = rig.post(CHAT, headers, **body, stream=True)
     assert chunks[-1]["error"]["code"] == status
     assert not any(choice["finish_reason"] for chunk in chunks[:-1] for choice in chunk["choices"])
+
+
+def test_logit_bias_reaches_a_worker_that_declares_it_unless_stock_would_drop_it(rig):
+    rig.play("")
+    body = {"model": "untagged", "messages": [ASK], "logit_bias": {"5": -3}}
+    statuses = [ask(rig.port, CHAT, body, headers).status for headers in ({}, SESSION)]
+    (sent,) = rig.worker.requests()
+    assert (statuses, sent["extra_args"]["sampling_options"]["logit_bias"]) == ([200, 400], {"5": -3})

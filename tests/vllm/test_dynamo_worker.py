@@ -136,21 +136,6 @@ def test_a_structural_tag_binds_the_model_also_as_a_json_string(deployment):
         assert (chunks[-1]["finish_reason"] == "stop") == is_allowed, chunks[-1]
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [{}, {"temperature": 0.3, "max_tokens": 400, "logprobs": True, "top_logprobs": 2}, {"tools": TOOLS}],
-    ids=",".join,
-)
-def test_logit_bias_reaches_the_engine_and_changes_nothing_else(deployment, fields):
-    plain, biased = deployment.chat(CALL, **fields), deployment.chat(CALL, logit_bias={"5": -3}, **fields)
-    assert (plain["logit_bias"], biased["logit_bias"]) == ([], [[5, -3]])
-    for name in ("token_ids", "sampling", "structural_tag", "content", "calls", "finish", "handover"):
-        assert biased[name] == plain[name], name
-    for salt, is_cached in (("a", False), ("a", True), ("b", False)):
-        reply = deployment.chat(CALL, logit_bias={"5": -3}, cache_salt=f"{salt}{len(fields)}", **fields)
-        assert bool(reply["cached_tokens"]) == is_cached
-
-
 def test_choices_and_logprobs_come_through_vllm(deployment):
     deployment.play(TEXT)
     body = {"model": "qwen3", "messages": QUESTION, "n": 2, "logprobs": True, "top_logprobs": 2}

@@ -38,7 +38,6 @@ class Card:
     sanitize_control_tokens: bool
     vocabulary_size: int  # the model's own, which may exceed its tokenizer's, or 0
     is_multimodal: bool  # by its config.json
-    generation: dict[str, Any]  # generation_config.json
     eos_ids: list[int]
     added_ids: dict[str, int]
     runtime: dict[str, Any]
@@ -97,8 +96,7 @@ def read_card(published: Any) -> Card:
         sanitize_control_tokens=bool(settings.get("sanitize_control_tokens")),
         vocabulary_size=(config.get("text_config") or config).get("vocab_size") or 0,
         is_multimodal=any(map(_NAMES_A_MEDIUM, config)),
-        generation=(generation := _read(folder / "generation_config.json")),
-        eos_ids=_eos_ids(generation, config, added_ids.get(tokens["eos_token"] or "")),
+        eos_ids=_eos_ids(folder, config, added_ids.get(tokens["eos_token"] or "")),
         added_ids=added_ids,
         runtime=runtime,
     )
@@ -135,8 +133,8 @@ def _template(
     return source
 
 
-def _eos_ids(generation: dict[str, Any], config: dict[str, Any], tokenizer_eos: int | None) -> list[int]:
-    sources = (generation, config, config.get("text_config") or {})
+def _eos_ids(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> list[int]:
+    sources = (_read(folder / "generation_config.json"), config, config.get("text_config") or {})
     given: Any = next((s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), [])
     ids = given if isinstance(given, list) else [given]
     if tokenizer_eos is not None and tokenizer_eos not in ids:

@@ -11,13 +11,12 @@ from dynamo_graphtok.chat.outcomes import HandOver
 from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopConditions
 
 from ..apis.base import Reply, ReplyWriter
-from ..apis.checks import check_settings
+from ..apis.checks import check_settings, invalid
 from ..apis.completions.request import LenientCompletionRequest, prompt_text
 from ..apis.settings import Settings
 from ..compat import headers as dynamo_headers
 from ..compat import sessions
 from ..compat.guidance import Constraints, add_guidance, content_grammar, guided_options
-from ..compat.logit_bias import add_logit_bias
 from ..compat.overflow import longest_prompt
 from ..compat.worker_request import worker_request
 from ..handover import stock_request
@@ -61,8 +60,7 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
     trigger = turn.request.input_trigger(turn.messages[-1]) if has_session or reason else ""
     if has_session:
         request["agent_context"]["input_trigger"] = trigger
-    if settings.logit_bias:
-        add_logit_bias(request, settings.logit_bias, model.card, reason)
+    _check_logit_bias(model, settings, reason)
     through_stock = None
     if reason:
         fields = stock_request.chat_fields(settings, request)
@@ -114,8 +112,7 @@ async def completion_order(
     if has_session := "agent_context" in request:
         request["agent_context"]["input_trigger"] = "other"
     reason = routing_reason(settings, switches, has_media=False, has_session=has_session)
-    if settings.logit_bias:
-        add_logit_bias(request, settings.logit_bias, model.card, reason)
+    _check_logit_bias(model, settings, reason)
     through_stock = (
         StockRequest(reason, stock_request.completion_fields(settings, request)) if reason else None
     )
@@ -145,6 +142,13 @@ def _worker_request(
     if session := sessions.agent_context(headers):
         request |= {"agent_context": session, "image_cache_scope": session["session_id"]}
     return request
+
+
+def _check_logit_bias(model: Preprocessor, settings: Settings, reason: str | None) -> None:
+    """Stock drops it. So do Dynamo's own workers, or they fail on its keys, which JSON has made strings."""
+    if settings.logit_bias and (reason or not model.card.engine_data.get("logit_bias")):
+        cause = f"a request that stock Dynamo routes ({reason})" if reason else "this model's workers"
+        raise invalid("logit_bias", f"cannot be obeyed for {cause}")
 
 
 def _reader(replies: ReplyFormat, request: dict[str, Any], **expected: Any) -> Callable[[], ReplyReader]:
