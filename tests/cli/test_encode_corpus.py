@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
+from tqdm import tqdm
 
 from dynamo_graphtok.inputs import documents
 from tests.support.tokenizers import added_token, prose, template, toy_file, wait_until
@@ -161,3 +162,12 @@ def test_an_interrupted_run_leaves_no_output(encode, tmp_path, out, stop):
         assert path.suffix == ".partial"
         with pytest.raises((ValueError, EOFError)):
             np.load(path)
+
+
+def test_progress_covers_every_file(encode, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    seen = []
+    monkeypatch.setattr(tqdm, "close", lambda bar: seen.append((bar.n, bar.total)))
+    encode("a.jsonl", "b.parquet", "--field", "text", "--count")
+    total = len(LINES) + (tmp_path / "b.parquet").stat().st_size
+    assert seen[0] == (total, total)
