@@ -73,7 +73,9 @@ $(CONTROL_PLANE)/bin/kube-apiserver:
 		kubernetes-server=1.34 etcd
 
 test-discovery: setup $(CONTROL_PLANE)/bin/kube-apiserver
-	PATH="$(abspath $(CONTROL_PLANE))/bin:$$PATH" $(BIN)/python -m pytest tests/discovery
+	$(BIN)/python -c 'from tests.support.families import folder; folder("smollm2")'
+	PATH="$(abspath $(CONTROL_PLANE))/bin:$$PATH:/usr/sbin" unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/discovery'
 
 # Each release of vLLM has an environment of its own, without the libraries for a GPU: the model is scripted.
 $(VLLM_ENV)-%/.ready: .ci/vllm/%.txt pyproject.toml | setup

@@ -63,27 +63,28 @@ async def _send(session: aiohttp.ClientSession, url: str, text: str, reply_token
     return RoutedTurn(seconds, usage["prompt_tokens"], cached)
 
 
-async def _traffic(urls: Sequence[str], flags: argparse.Namespace, seed: int) -> list[RoutedTurn]:
-    """Open the conversations during the warm-up, and return the turns that begin after it."""
+async def _traffic(urls: Sequence[str], flags: argparse.Namespace, seed: int) -> tuple[list[RoutedTurn], int]:
+    """Open the conversations during the warm-up. Return the turns after it, and the number of all turns."""
     system, turns = _words(random.Random(seed), _SYSTEM_TOKENS / flags.scale), []
     begin = time.monotonic() + flags.warm_up
 
-    async def converse(number: int) -> None:
-        rng, text = random.Random(f"{seed}-{number}"), ""
+    async def converse(number: int) -> int:
+        rng, text, sent = random.Random(f"{seed}-{number}"), "", 0
         await asyncio.sleep(flags.warm_up * 0.8 * number / flags.conversations)
         while (now := time.monotonic()) < begin + flags.duration:
             if not text or rng.random() < flags.cold_share:
                 text = system + _words(rng, (rng.choice(_CONTEXTS) - _SYSTEM_TOKENS) / flags.scale)
             reply_tokens = max(2, rng.choice(OUTPUT_TOKENS) // max(flags.scale, 16))
             turn = await _send(session, urls[rng.randrange(1 << 30) % len(urls)], text, reply_tokens)
+            sent += 1
             if now >= begin:
                 turns.append(turn)
             text += _words(rng, rng.expovariate(flags.scale / TRACELAB["turn_tokens_mean"]))
             await asyncio.sleep(min(rng.choice(_PAUSES), begin + flags.duration - time.monotonic()))
+        return sent
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True)) as session:
-        await asyncio.gather(*map(converse, range(flags.conversations)))
-    return turns
+        return turns, sum(await asyncio.gather(*map(converse, range(flags.conversations))))
 
 
 def _cpu_seconds(frontends: Sequence[Frontend]) -> np.ndarray:
@@ -112,11 +113,11 @@ def _trial(setup: str, flags: argparse.Namespace, seed: int) -> list[RoutedTurn]
         times = [_cpu_seconds(bystanders)]
         time.sleep(_IDLE_SECONDS * bool(bystanders))
         times.append(_cpu_seconds(bystanders))
-        start, turns = time.monotonic(), asyncio.run(_traffic(frontend.urls, flags, seed))
+        start, (turns, sent) = time.monotonic(), asyncio.run(_traffic(frontend.urls, flags, seed))
         idle = (times[1] - times[0]) / _IDLE_SECONDS
         extra = _cpu_seconds(bystanders) - times[1] - idle * (time.monotonic() - start)
     for name, cores, seconds in zip(flags.bystanders, idle, extra, strict=True):
-        print(f"An idle {name}: {cores:.3f} cores, and {1000 * seconds / len(turns):.2f} ms for each request")
+        print(f"An idle {name}: {cores:.3f} cores, and {1000 * seconds / sent:.2f} ms for each request")
     return turns
 
 
