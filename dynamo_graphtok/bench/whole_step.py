@@ -26,7 +26,7 @@ from dynamo_graphtok.tokenizer.text import first_difference
 from .timing import Result
 
 STEPS = ("cold request", "next turn")
-_ROOMY = 1 << 40
+_ROOMY = 8 << 30
 _TOOL = {
     "name": "read",
     "description": "Read a file.",

@@ -61,9 +61,7 @@ class RecentTurns:
         kept = earlier.key[: shared + 1] if earlier else []
         key = kept + key[len(kept) :]
         snapshots = sum(map(len, key)) + len(key) * sys.getsizeof(b"") + sys.getsizeof(key)
-        turn = RenderedTurn(
-            key, output, tools, snapshots + output.nbytes(None) + (tools.nbytes if tools else 0)
-        )
+        turn = RenderedTurn(key, output, tools, snapshots + output.nbytes + (tools.nbytes if tools else 0))
         with self._lock:
             if earlier is not None and earlier in self._by_age:
                 self._by_age.move_to_end(earlier)

@@ -47,10 +47,10 @@ class FrontendOptions:
         8, values.count_between(1, 256), "most processes behind --http-port, without --graphtok-replicas"
     )
     cache_bytes: int | None = _flag(
-        None, values.size, "cache of ids per replica, for the CPU engine; 0 turns it off"
+        None, values.size, "what each replica adds to their cache of ids, for the CPU engine; 0 turns it off"
     )
     history_bytes: int | None = _flag(
-        None, values.size, "cache of parsed conversations per replica; 0 turns it off"
+        None, values.size, "what each replica adds to their cache of conversations; 0 turns it off"
     )
     gpu_memory_bytes: int = _flag(512 << 20, values.size, "GPU memory cap for each tokenizer")
     gpu_min_bytes: int | None = _flag(None, values.size, "shorter texts are encoded on the CPU")

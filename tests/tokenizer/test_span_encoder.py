@@ -9,6 +9,7 @@ import pytest
 
 from dynamo_graphtok import DeviceError, InputError
 from dynamo_graphtok.errors import Declined
+from dynamo_graphtok.tokenizer.cache.overlap import common_start
 from dynamo_graphtok.tokenizer.hard_strings import hard_strings
 from dynamo_graphtok.tokenizer.model import TokenizerModel
 from dynamo_graphtok.tokenizer.spans import Section, SectionWriter, Spans
@@ -132,7 +133,7 @@ def test_a_next_turn_encodes_little_more_than_what_changed(model, encoded, in_bo
     assert work(preamble="It is 12:01.") < 1500
     messages[20] = "an early edit"
     assert work() < 45_000
-    assert len(chat.memo.ids) < chat.memo.nbytes < len(chat.memo.ids) + 6000
+    assert sum(200 + len(mark.rest) for marks in chat.memo.bookmarks for mark in marks) < 6000
     assert chat.tokenizer.stats().cache_entries == 0
 
 
@@ -181,3 +182,17 @@ def test_bad_input_is_an_input_error_on_either_engine(model, encode, size):
         with pytest.raises(InputError, match="over the limit"):
             encode(tokenizer, Spans(b"", [Section.of(bytes(1 << 20))] * 257))
         assert tokenizer.stats().gpu_failures == 0
+
+
+def test_one_long_string_that_grows_or_is_edited_keeps_the_ids_before_the_change(model):
+    tokenizer, rng, memo, last = on_cpu(model), random.Random(3), None, b""
+    pieces = ["word ", " ", "\n", "é", "😀", '"', "\\", "12", "ab"]
+    text = "".join(rng.choices(pieces, k=30_000))
+    for step in range(40):
+        text = text[: len(text) - rng.choice([0, 1, 3, 300])] + "".join(rng.choices(pieces, k=200))
+        body, writer = json.dumps(text).encode()[1:-1], SectionWriter()
+        writer.string(0, len(body))
+        known = common_start(body, last)
+        ids, encoded, memo = tokenizer.encode_spans(Spans(body, [writer.finish()]), earlier=memo, known=known)
+        assert (ids, encoded.engine == "repair") == (tokenizer.reference.encode(text).tobytes(), step > 0)
+        last = body

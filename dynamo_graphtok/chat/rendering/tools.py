@@ -1,6 +1,8 @@
 """A request's tools, parsed once and rendered once, however many turns and conversations offer them."""
 
+import hashlib
 import itertools
+import os
 import sys
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -12,14 +14,14 @@ from .ranges.body import MARK, SharedText, literal
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _SHORTEST_SHARED = 512  # shorter text is cheaper to copy than to give a section of its own
 _MOST_RESULTS = 32
-_numbers = itertools.count(1)
+_DIGEST_BYTES = 16
 
 
 class ToolList(list[Any]):
-    """The value of `tools` in a template. `number` identifies it, so that it is never compared."""
+    """The value of `tools` in a template. `digest` identifies it, so that it is never compared."""
 
-    __slots__ = ("number",)
-    number: int
+    __slots__ = ("digest",)
+    digest: bytes
 
     def __reduce__(self) -> Any:
         raise TypeError("a checkpoint cannot hold the tools")
@@ -33,16 +35,19 @@ class Tools:
     Args:
         definitions: The tools.
         verbatim: Show them to templates as they are, as transformers does, and not as Dynamo completes them.
+        digest: Identifies the definitions, so that a rendering can be resumed with another process's `Tools`.
 
     Example:
         >>> Tools([{"type": "function", "function": {"name": "now"}}]).shown
         [{'type': 'function', 'function': {'name': 'now', 'description': ''}}]
     """
 
-    def __init__(self, definitions: list[dict[str, Any]], *, verbatim: bool = False) -> None:
+    def __init__(
+        self, definitions: list[dict[str, Any]], *, verbatim: bool = False, digest: bytes = b""
+    ) -> None:
         self.definitions = definitions
         self.shown = ToolList(definitions if verbatim else map(_completed, definitions))
-        self.shown.number = next(_numbers)
+        self.shown.digest = digest or os.urandom(_DIGEST_BYTES)
         self.results: dict[Hashable, Any] = {}  # of the statements that read tools and no message
         self.texts: dict[int, SharedText] = {}
         self._nbytes: int | None = None
@@ -69,8 +74,10 @@ class Tools:
         """Return a placeholder if `value` is long text, which plans then hold by reference."""
         if type(value) is not str or len(value) < _SHORTEST_SHARED or MARK in value:
             return value
-        number = -next(_numbers)
-        self.texts[number] = SharedText(value, Section.of(literal(value)))
+        section = Section.of(literal(value))
+        # The number comes from the text, so that it means the same in every process.
+        number = ~int.from_bytes(hashlib.sha256(section.literals).digest()[:_DIGEST_BYTES])
+        self.texts.setdefault(number, SharedText(value, section))
         return f"{MARK}{number}{MARK}"
 
 

@@ -5,9 +5,12 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-# Gauges of what a process itself holds are added. The others describe the models or the workers, which
-# every replica sees alike, so the highest is taken.
-_ADDED = r"^graphtok_|_(inflight|active|queued|stage)_requests$|_inflight$|_disconnected_clients$|_pending_"
+# Gauges of what a process itself holds are added. The others describe the models, the workers or the history,
+# which every replica sees alike, so the highest is taken.
+_ADDED = (
+    r"^graphtok_(?!history_|cache_bytes)"
+    r"|_(inflight|active|queued|stage)_requests$|_inflight$|_disconnected_clients$|_pending_"
+)
 _WORKER_LOAD = "_worker_active_"  # without replica sync, each replica counts only what it has routed
 
 

@@ -21,11 +21,11 @@ _LEAST_SPARE_BYTES = 256 * _MIB  # for a further replica's caches, or else it is
 _POD_CACHE_SHARE, _LEAST_POD_CACHE_BYTES, _MOST_POD_CACHE_BYTES = 1 / 16, 16 * _MIB, 1024 * _MIB
 _LEAST_QUEUE_BYTES = 16 * _MIB
 _CACHED_SHARE = 0.75  # of the spare memory; the rest is for replies under way and gaps in the heap
-# Each size's most, and its weight on the CPU and on the GPU, where ids are kept only after a fault.
+# Each size's most and its weight: on the CPU, and on the GPU, where few conversations' ids are kept.
 _SIZES = {
-    "queue_bytes": (512 * _MIB, 1, 1),
-    "history_bytes": (2048 * _MIB, 1, 5),
-    "cache_bytes": (4096 * _MIB, 6, 2),
+    "queue_bytes": [(512 * _MIB, 1), (512 * _MIB, 1)],
+    "history_bytes": [(448 * _MIB, 1), (448 * _MIB, 6)],
+    "cache_bytes": [(1024 * _MIB, 6), (64 * _MIB, 1)],
 }
 
 
@@ -85,10 +85,11 @@ def plan_replicas(options: FrontendOptions, limits: Limits, *, has_gpu: bool) ->
 
 def _sizes(options: FrontendOptions, spare: int, *, on_gpu: bool) -> dict[str, int]:
     """Share out `spare` by weight. What one size cannot use goes to those that follow it."""
-    weights = {name: size[1 + on_gpu] for name, size in _SIZES.items() if getattr(options, name) is None}
+    weights = {name: size[on_gpu][1] for name, size in _SIZES.items() if getattr(options, name) is None}
     sizes = {}
     for name in [*weights]:
-        sizes[name] = min(_SIZES[name][0], spare * weights[name] // sum(weights.values())) // _MIB * _MIB
+        most = _SIZES[name][on_gpu][0]
+        sizes[name] = min(most, spare * weights[name] // sum(weights.values())) // _MIB * _MIB
         spare -= sizes[name]
         del weights[name]
     if "queue_bytes" in sizes:

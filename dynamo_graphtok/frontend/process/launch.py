@@ -45,6 +45,7 @@ class Role:
     verifier: int  # the descriptor of the channel to the replicas' verifier
     store: int  # the descriptor of the memory for stored responses
     gpu: int | str  # the descriptor of the channel to the GPU process, or why there is none
+    history: Sequence[int]  # the descriptors of the memory for conversations
     history_sizes: Sequence[tuple[int, int]]  # as in its plan
 
     @classmethod
@@ -98,7 +99,7 @@ class Commands:
         env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **_thread_variables(plan)}
         env |= _without(*(_FIXED_PORTS if role.index else ())) | {_ROLE: json.dumps(asdict(role))}
         name = f"Replica {role.index} on port {port}"
-        descriptors = [*(role.lane or ()), role.verifier, role.store]
+        descriptors = [*(role.lane or ()), role.verifier, role.store, *role.history]
         descriptors += [role.gpu] if isinstance(role.gpu, int) else []
         return Child(name, command, env | identity, plan.cores, descriptors)
 

@@ -81,7 +81,7 @@ def main() -> None:
     plans = plan_replicas(options, read_limits(), has_gpu=not no_gpu)
     sizes = plans[0].options.history_bytes, plans[0].options.cache_bytes, plans[0].options.queue_bytes
     logger.info(
-        "Replicas: %d, each with up to %d MiB of history, %d MiB of ids and %d MiB of queue. "
+        "Replicas: %d, each adding %d MiB to the history and %d MiB to its ids, with %d MiB of queue. "
         "They share %d MiB for stored responses",
         len(plans),
         *((size or 0) >> 20 for size in (*sizes, plans[0].options.store_bytes)),

@@ -29,6 +29,7 @@ from ..handover.relay import Upstream, reserve_port
 from ..models.index_outage import PatientRouter, PatientStock
 from ..models.peers import Peers, catch_up
 from ..options import FrontendOptions
+from ..prompt.history import History
 from ..server.http import Server
 from .children import CANNOT_START, is_restarted
 from .gpu import GpuAccess
@@ -66,15 +67,11 @@ class Replica:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_ENCODING_THREADS))
         gpu = GpuAccess(role.gpu, reports_memory=not role.index)
         verifier, loaded = shared_verifier(role.verifier), weakref.WeakSet[Tokenizer]()
-
-        def fit_history() -> None:
-            sizes = role.history_sizes[: max(1, len([*loaded]))][-1]
-            server.history.capacity, server.history.memo_capacity = sizes
+        history = History(*role.history_sizes[0], role.history, len(role.private_ports))
 
         def load_tokenizer(card: Card) -> Tokenizer:
             loaded.add(tokenizer := _load_tokenizer(self._options, gpu, verifier, card))
-            weakref.finalize(tokenizer, fit_history).atexit = False
-            fit_history()
+            history.shrink(*role.history_sizes[: len([*loaded])][-1])
             return tokenizer
 
         async with contextlib.AsyncExitStack() as stack:
@@ -96,6 +93,7 @@ class Replica:
                 self._dynamo,
                 self._peers,
                 load_tokenizer,
+                history,
                 role.store,
                 self._fail,
             )

@@ -16,6 +16,7 @@ from ..discovery.hub import DiscoveryHub, EntryView
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
 from ..models.peers import catch_up
+from ..prompt.history_memory import history_memory
 from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
@@ -110,6 +111,7 @@ class Supervisor:
         await stack.enter_async_context(supervised(helpers, self._fail))
 
         store = ring_memory(self._plans[0].options.store_bytes or 0)
+        history = history_memory(*self._plans[0].history_sizes[0], len(self._plans))
         children, ports = [], [each.port for each in replicas]
         for index, (plan, lane) in enumerate(zip(self._plans, port.lanes, strict=True)):
             role = Role(
@@ -121,6 +123,7 @@ class Supervisor:
                 verifier,
                 store,
                 gpu,
+                history,
                 plan.history_sizes,
             )
             child = self._in_pod(partial(self._commands.start_replica, plan, role), replica_view)

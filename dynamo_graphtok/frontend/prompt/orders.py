@@ -1,7 +1,7 @@
 """What a tokenized request asks of the workers, and how their replies are to be read."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -12,6 +12,7 @@ from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopCondition
 
 from ..apis.base import Reply, ReplyWriter
 from ..apis.checks import check_settings, invalid
+from ..apis.completions import COMPLETIONS
 from ..apis.completions.request import LenientCompletionRequest, prompt_text
 from ..apis.settings import Settings
 from ..compat import headers as dynamo_headers
@@ -23,8 +24,9 @@ from ..handover import stock_request
 from ..handover.reasons import REASONS, routing_reason
 from ..handover.stock_request import StockRequest
 from .aside import patiently
+from .history import History
 from .preprocessor import ChatPrompt, Preprocessor
-from .turn import TokenizedPrompt, Turn
+from .turn import TokenizedPrompt, Turn, history_key
 
 Headers = CIMultiDictProxy[str]
 
@@ -89,15 +91,22 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
 
 
 async def completion_order(
-    model: Preprocessor, completion: LenientCompletionRequest, body: bytes, headers: Headers
+    model: Preprocessor,
+    completion: LenientCompletionRequest,
+    body: bytes,
+    headers: Headers,
+    history: History,
+    tenants: Sequence[str],
 ) -> WorkOrder:
     """`completion` has been decoded from `body`."""
     settings, switches = completion.settings(model.switches), model.switches
     check_settings(settings)
-    prompts, echoes = [], []
+    prompts, echoes, key = [], [], history_key(history, COMPLETIONS, tenants, settings)
     for given in await patiently(lambda: completion.prompts(settings)):
         if isinstance(given, Raw):
-            prompts.append(await model.text_prompt(body, given, bool(completion.add_special_tokens)))
+            prompts.append(
+                await model.text_prompt(body, given, bool(completion.add_special_tokens), history, key)
+            )
         else:
             prompts.append(model.given_prompt(given))
         if completion.echo:

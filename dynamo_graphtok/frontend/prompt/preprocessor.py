@@ -11,6 +11,7 @@ from dynamo_graphtok.chat.rendering import Body, ChatTemplate
 from dynamo_graphtok.chat.replies import ReplyFormat
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
+from dynamo_graphtok.tokenizer.cache.repair import MIN_TEXT_BYTES
 from dynamo_graphtok.tokenizer.spans import SectionWriter, Spans
 
 from ..apis.checks import callable_tools, check_settings, invalid
@@ -24,7 +25,9 @@ from ..compat.worker_request import thinking_budget
 from ..metrics.replica import Metrics
 from ..reply.pacing import Pace
 from .aside import patiently
+from .history import History, Match
 from .oversize import check_start
+from .records import StoredPlan, StoredTurn
 from .turn import RenderOptions, TokenizedPrompt, Turn
 
 _TAIL_TOKENS = 64
@@ -75,7 +78,7 @@ class Preprocessor:
         settings, asked, options = await patiently(lambda: self._read(turn))
         if settings.nvext and settings.nvext.token_data:
             return ChatPrompt(settings, asked, self.given_prompt(settings.nvext.token_data))
-        prompt = await turn.tokenize(template, self.tokenizer, options, limit)
+        prompt = await turn.tokenize(template, self.tokenizer, options, limit, self.card.tokenizer_checksum)
         self.metrics.rendered(self.card.name, prompt.render_seconds, len(turn.messages), turn.messages.shared)
         return ChatPrompt(settings, asked, self._counted(prompt))
 
@@ -115,16 +118,27 @@ class Preprocessor:
         )
         return settings, asked, options
 
-    async def text_prompt(self, body: bytes, text: Raw, add_special_tokens: bool) -> TokenizedPrompt:
-        """Tokenize a JSON string where it lies in the body."""
-        section = SectionWriter()
-        section.string(0, len(text) - 2)
+    async def text_prompt(
+        self, body: bytes, text: Raw, add_special_tokens: bool, history: History, key: bytes
+    ) -> TokenizedPrompt:
+        """Tokenize a JSON string where it lies in the body. The CPU reuses an earlier prompt's ids."""
+        tokenizer, checksum, size = self.tokenizer, self.card.tokenizer_checksum, len(text) - 2
+        section, match = SectionWriter(), Match([])
+        section.string(0, size)
+        spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
+        if size >= MIN_TEXT_BYTES and not tokenizer.engines.takes_gpu(size):
+            match = history.find(key, spans.source())
+        plan = StoredPlan.of(match.earlier, {})
         try:
-            spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
-            await check_start(spans, self.tokenizer, longest_prompt(self.card))
-            ids, encoded, _ = await self.tokenizer.encode_spans_async(spans)
+            await check_start(spans, tokenizer, longest_prompt(self.card))
+            earlier = history.memo(match, plan.sections, checksum, tokenizer.cuts)
+            ids, encoded, memo = await tokenizer.encode_spans_async(
+                spans, earlier=earlier, known=match.length
+            )
         except InputError as error:
             raise Refusal(400, str(error), param="prompt") from None
+        if memo:
+            history.add(match, StoredTurn(plan.next(spans.sections, {}), size), memo, checksum)
         if add_special_tokens:
             before, after = (array("I", each).tobytes() for each in self.tokenizer.model.special_ids)
             ids = b"".join((before, ids, after))

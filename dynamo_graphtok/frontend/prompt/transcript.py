@@ -1,7 +1,6 @@
 """A request's messages, each parsed from the body only when something reads it."""
 
 import bisect
-import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
@@ -13,8 +12,6 @@ from .aside import before_parsing
 from .excerpt import Excerpt
 
 Convert = Callable[..., Iterator[tuple[int, list[Message]]]]  # `ApiRequest.groups`, for one request
-
-_PAIR_BYTES = 120
 
 
 class Outline(NamedTuple):
@@ -31,11 +28,6 @@ class Outline(NamedTuple):
     added_tools: list[tuple[int, bytes]]  # the JSON of the tools that elements define, after their group
     left_out_files: list[tuple[int, str]]  # the types of the files that no worker can read, likewise
     first_media: list[int]  # the first message that has media, if any does
-
-    @property
-    def nbytes(self) -> int:
-        notes = [len(note) + _PAIR_BYTES for _, note in (*self.added_tools, *self.left_out_files)]
-        return sum(map(sys.getsizeof, self)) + sum(notes)
 
     def groups_before(self, position: int) -> int:
         """Count the groups before the last one that starts by `position`."""

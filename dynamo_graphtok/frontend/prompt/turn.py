@@ -20,13 +20,15 @@ from ..apis.base import UNREADABLE, Api, ApiRequest, Message, Toolset, unreadabl
 from ..apis.checks import check_tools, invalid
 from ..apis.documents import leave_out_media
 from ..apis.media import fill_media
+from ..apis.settings import Settings
 from ..compat.guidance import TagMemo
 from ..compat.switches import Switches
 from . import excerpt
 from .aside import before_parsing, parsed, patiently
 from .excerpt import Excerpt
-from .history import History, Match, SharedTools, StoredTurn
+from .history import History, Match, SharedTools
 from .oversize import check_start
+from .records import PackedOutline, PackedRendering, StoredPlan, StoredTurn
 from .transcript import NO_OUTLINE, Outline, Transcript
 
 _SALTS = re.compile(rb'"cache_salt"\s*:\s*"([^"\\]*)"').findall
@@ -39,13 +41,18 @@ def _list_opening(name: str) -> re.Pattern[bytes]:
     return re.compile(rb'"%b"\s*:\s*\[\s*' % name.encode())
 
 
-def _salts(request: ApiRequest) -> tuple[str | None, str | None]:
+def _salts(request: ApiRequest | Settings) -> tuple[str | None, str | None]:
     return request.nvext.cache_salt if request.nvext else None, request.cache_salt
 
 
 def _namespace(api: Api, tenants: Sequence[str], salts: Sequence[str | None]) -> Hashable:
     """Requests share nothing unless all of their salts are the same, whichever one Dynamo obeys."""
     return api.name, *tenants, sorted(filter(None, salts))
+
+
+def history_key(history: History, api: Api, tenants: Sequence[str], settings: Settings) -> bytes:
+    """Return the key under which a request that is not a conversation searches the history."""
+    return history.key(_namespace(api, tenants, _salts(settings)))
 
 
 class TokenizedPrompt(NamedTuple):
@@ -150,19 +157,20 @@ class Turn:
         self._decode(origin, self._match.earlier)
 
     def _decode(self, origin: int, earlier: StoredTurn | None) -> None:
-        known = (
-            max(earlier.outline.groups_before(self._match.length) - self._api.lookback, 0) if earlier else 0
-        )
-        position = earlier.outline.group_start(known) if earlier and known else 0
+        outline = earlier.outline.unpacked() if earlier and earlier.outline else NO_OUTLINE
+        known = max(outline.groups_before(self._match.length) - self._api.lookback, 0)
+        position = outline.group_start(known) if known else 0
         view = memoryview(self._body)
         before_parsing(view[:origin], view[origin + position :])
         for may_guess in (True, False) if self._may_guess else (False,):
             if found := excerpt.after(self._api, self._body, origin, position, may_guess=may_guess):
                 self._excerpt, self._earlier, self._known = found, earlier if known else None, known
+                self._earlier_outline = outline
                 return
         if position:
             before_parsing(view)
         self._excerpt, self._earlier, self._known = excerpt.whole(self._api, self._body, origin), None, 0
+        self._earlier_outline = NO_OUTLINE
 
     def read_messages(self, reads_media: bool = True) -> None:
         """Parse and check the tools and the messages that are new. This sets `messages` and `toolset`.
@@ -191,7 +199,7 @@ class Turn:
         digest = history.digest(self._key, memoryview(request.raw_tools))
         tools = self._shared_tools(digest, request.read_tools)
         prelude = request.prelude(tools.toolset, self._switches)
-        self._owner = request.model, _salts(request), prelude and history.digest(self._key, prelude)
+        self._owner = history.digest(self._key, ascii((request.model, _salts(request))).encode() + prelude)
         if self._earlier and self._earlier.owner != self._owner:
             self._decode(origin, None)
             return self._read_messages()
@@ -199,7 +207,7 @@ class Turn:
         convert = functools.partial(
             request.groups, text=self._text.text, tools=tools.toolset, switches=self._switches
         )
-        self._outline = outline = (self._earlier.outline if self._earlier else NO_OUTLINE).cut(self._known)
+        self._outline = outline = self._earlier_outline.cut(self._known)
         self.messages = Transcript(
             self._excerpt, memoryview(self._body)[origin:], convert, outline, self._reads_media
         )
@@ -216,7 +224,7 @@ class Turn:
         if (tools := self._history.find_tools(digest)) is None:
             toolset = read()
             check_tools(toolset.functions)
-            tools = SharedTools(digest, toolset, Tools(toolset.functions), TagMemo())
+            tools = SharedTools(digest, toolset, Tools(toolset.functions, digest=digest), TagMemo())
         return tools
 
     def final_text(self) -> str:
@@ -237,13 +245,16 @@ class Turn:
         tokenizer: Tokenizer,
         options: RenderOptions,
         limit: int | None = None,
+        checksum: str = "",
     ) -> TokenizedPrompt:
         """Render and tokenize the prompt, and keep what the next turn can reuse.
 
-        A prompt that has far more tokens than `limit` raises `ContextOverflow`.
+        A prompt that has far more tokens than `limit` raises `ContextOverflow`. `checksum` tells the
+        tokenizer from the others that use the history.
         """
         messages, earlier, tools = self.messages, self._earlier, self._tools
-        start = time.perf_counter()
+        start, history, texts = time.perf_counter(), self._history, tools[-1].rendered.texts
+        plan = StoredPlan.of(earlier, texts)
         render = functools.partial(
             template.render,
             messages,
@@ -254,19 +265,23 @@ class Turn:
             response_format=options.response_format,
             tool_choice=options.tool_choice,
             body=self._text,
-            earlier=earlier.unpacked() if earlier else None,
+            earlier=earlier.rendering.unpacked(plan.sections, texts)
+            if earlier and earlier.rendering
+            else None,
             shared=messages.shared,
         )
         rendering = await patiently(render)
         seconds, spans = time.perf_counter() - start, rendering.spans(self._text)
         plainly = functools.partial(plain_prompt, self._api, self._switches, template, options)
-        if not tokenizer.trusts_spans:  # the shadow verifier has found a plan that was wrong
+        if not (is_trusted := tokenizer.trusts_spans):  # the shadow verifier has found a plan that was wrong
             spans, earlier = Spans(b"", [Section.of(await parsed(plainly, self._body))], marked=True), None
         try:
             await check_start(spans, tokenizer, limit)
             ids, encoded, memo = await tokenizer.encode_spans_async(
                 spans,
-                earlier=earlier.memo if earlier else None,
+                earlier=history.memo(self._match, plan.sections, checksum, tokenizer.cuts)
+                if earlier
+                else None,
                 known=self._match.length if earlier else 0,
                 recompute=None if template.reads_clock else plainly,
             )
@@ -274,5 +289,11 @@ class Turn:
         except InputError as error:
             raise Refusal(400, str(error)) from None
         await patiently(lambda: [each.rendered.nbytes for each in tools])  # it walks them, the first time
-        self._history.add(StoredTurn(self._owner, messages.outline, rendering, memo), self._match, tools)
+        history.keep_tools(tools)
+        if is_trusted and self._match.marks and (outline := messages.outline).ends:
+            packed = PackedOutline.of(outline), PackedRendering.of(rendering)
+            turn = StoredTurn(
+                plan.next(rendering.sections, texts.copy()), outline.ends[-1], self._owner, *packed
+            )
+            history.add(self._match, turn, memo, checksum)
         return TokenizedPrompt(ids, tail, encoded, seconds)

@@ -83,6 +83,7 @@ class Server:
         dynamo: Upstream,
         peers: Peers,
         load_tokenizer: LoadTokenizer,
+        history: History,
         store: int,
         on_fatal: Callable[[], None],
     ) -> None:
@@ -90,7 +91,6 @@ class Server:
         queue = Queue(
             options.max_queue, options.queue_bytes or 0, switches.body_limit_mb, options.stall_seconds
         )
-        self.history = history = History(options.history_bytes or 0, options.cache_bytes or 0)
         self._metrics = Metrics(queue, history, switches.metrics_prefix)
         self.models = ModelRegistry(options, switches, dynamo, peers, self._metrics, load_tokenizer, on_fatal)
         handovers = StockFrontend(peers.stock, self.models.listing, options.merge_ms / 1000)

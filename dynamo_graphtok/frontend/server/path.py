@@ -155,7 +155,9 @@ class RequestPath:
             if turn:
                 order = await chat_order(model, turn, request.headers)
             else:
-                order = await completion_order(model, content, body, request.headers)
+                order = await completion_order(
+                    model, content, body, request.headers, self.history, _tenants(request)
+                )
         except HandOver as error:
             return Transfer(error.reason, body)
         except UNREADABLE as error:

@@ -50,7 +50,8 @@ _KEPT_FOR = "A response is kept for a limited time, and only if `store` is not f
 class DigestStore(Protocol):
     """`SharedRing` or `ValkeyStore`. Their methods raise `OSError` when they cannot be used."""
 
-    most_bytes: int
+    @property
+    def most_bytes(self) -> int: ...
 
     async def get(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
 

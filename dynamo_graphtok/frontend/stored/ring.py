@@ -7,48 +7,86 @@ the index names its newest entry, and each entry the one before it in that bucke
                  `---------------------------------^       ^ head % size
 
 A position counts all the bytes ever written, so an entry is intact while `head - position <= size`. One that
-is used in the older half of the ring is written again, which keeps what is in use.
+is used in the older half of the ring is written again, which keeps what is in use. A value that grows is
+given spare room, and is replaced where it lies for as long as it fits.
 """
 
 import asyncio
 import contextlib
 import fcntl
+import math
 import mmap
 import os
+import secrets
 import struct
+import threading
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
-_WORD_BYTES = 8
+# The memory begins with a secret, and then these words. Each sector of the ring has a count of its values.
+_SECRET_BYTES, _WORD_BYTES = 32, 8
+_HEAD, _SIZE, _START, _BUCKET_COUNT, _COUNTS = range(5)
+_SECTORS = 64
+_BUCKETS = _COUNTS + 2 * _SECTORS
 _BYTES_PER_BUCKET = 512
-_LAST_USE = struct.Struct("d")
-_HEADER = struct.Struct("d16sQI")  # the time of its last use, its key, the entry before it, its value's size
+# An entry begins with the time of its last use, its key, the entry before it, its room and its value's size.
+_HEADER, _LAST_USE, _VALUE_SIZE = struct.Struct("d16sQQQ"), struct.Struct("d"), struct.Struct("Q")
+_SPARE_SHARE = 8  # a value that grows gets this part of its size as spare room
 _RETRY_SECONDS, _TRIES = 0.001, 2000
+_BRIEF_RETRY_SECONDS, _BRIEF_WAIT_SECONDS = 0.00002, 0.02
 _LEAST_BYTES = 1 << 16
+
+
+def _ring_start(buckets: int) -> int:
+    return _SECRET_BYTES + (_BUCKETS + buckets) * _WORD_BYTES
 
 
 def ring_memory(size: int) -> int:
     """Return the descriptor of an empty ring. Its pages take memory only once they are written."""
-    descriptor = os.memfd_create("stored responses")
-    os.ftruncate(descriptor, max(size, _LEAST_BYTES))
+    descriptor, size = os.memfd_create("graphtok ring"), max(size, _LEAST_BYTES)
+    os.ftruncate(descriptor, size)
+    buckets = size // _BYTES_PER_BUCKET
+    size -= _ring_start(buckets)
+    words = struct.pack("4Q", size, size, size, buckets)  # the head starts a lap ahead: 0 stands for no entry
+    os.write(descriptor, secrets.token_bytes(_SECRET_BYTES) + words)
     return descriptor
 
 
 class SharedRing:
     """One process's view of a `ring_memory`. A value expires `seconds` after its last use.
 
+    `get` and `put` are for values that never change, and wait for the lock. `read`, `replace` and `shrink`
+    are for a cache, and are called inside `briefly_locked`.
+
     Attributes:
-        most_bytes: The most that one response may take, so that its end does not overwrite its start.
+        secret: Random bytes, the same in every process that has this memory.
     """
 
-    def __init__(self, descriptor: int, seconds: int) -> None:
+    def __init__(self, descriptor: int, seconds: float = math.inf) -> None:
         memory = memoryview(mmap.mmap(descriptor, 0))
         self._descriptor, self._seconds = descriptor, seconds
-        self._bucket_count = len(memory) // _BYTES_PER_BUCKET
-        ring_start = (1 + self._bucket_count) * _WORD_BYTES
-        self._head, self._buckets = memory[:_WORD_BYTES].cast("Q"), memory[_WORD_BYTES:ring_start].cast("Q")
-        self._ring = memory[ring_start:]
-        self.most_bytes = len(self._ring) // 4
+        self.secret = bytes(memory[:_SECRET_BYTES])
+        self._bucket_count = memory[_SECRET_BYTES : _ring_start(0)].cast("Q")[_BUCKET_COUNT]
+        start = _ring_start(self._bucket_count)
+        self._words, self._ring = memory[_SECRET_BYTES:start].cast("Q"), memory[start:]
+        self._threads = threading.Lock()  # the kernel's lock is the whole process's
+        self._is_stuck = False
+
+    @property
+    def most_bytes(self) -> int:
+        """The most that one user of the ring may write at a time, so that its end spares its start."""
+        return self._words[_SIZE] // 4
+
+    @property
+    def nbytes(self) -> int:
+        """How much of the ring has been written."""
+        return min(self._words[_HEAD] - self._words[_START], self._words[_SIZE])
+
+    @property
+    def count(self) -> int:
+        """How many keys have a value that grows, apart from those in the sector that is being overwritten."""
+        last = self._sector(self._words[_HEAD])
+        return sum([self._words[self._counter(last - back)] for back in range(_SECTORS)])
 
     async def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         async with self._locked():
@@ -58,18 +96,67 @@ class SharedRing:
         """Keep these values. A key always has the same value, so one that is here is only marked as used."""
         async with self._locked():
             for key, value in values.items():
-                if not self._renew(self._find(key)):
-                    self._append(key, value)
+                if not self._renew(self._find(key)[0]):
+                    self._append(key, [value], len(value))
 
     async def aclose(self) -> None:
         os.close(self._descriptor)
 
+    @contextlib.contextmanager
+    def briefly_locked(self) -> Iterator[bool]:
+        """Take the lock on any thread, and tell whether that worked.
+
+        A process that is stopped may hold it for long. So after one wait in vain, calls only try once.
+        """
+        with self._threads:
+            until = time.monotonic() + _BRIEF_WAIT_SECONDS
+            while not (has_lock := self._try_lock()) and not self._is_stuck and time.monotonic() < until:
+                time.sleep(_BRIEF_RETRY_SECONDS)
+            self._is_stuck = not has_lock
+            try:
+                yield has_lock
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+    def read(self, key: bytes, most_bytes: float = math.inf) -> bytes:
+        """Return a value, or nothing if there is none or it is larger than `most_bytes`."""
+        position, _, size = self._find(key)
+        start = position % self._words[_SIZE] + _HEADER.size
+        return bytes(self._ring[start : start + size]) if size <= most_bytes else b""
+
+    def replace(self, key: bytes, *parts: bytes, grows: bool = False) -> None:
+        """Make the parts, joined, the key's value. A process that dies here leaves the key with no value."""
+        (position, room, _), size = self._find(key), sum(map(len, parts))
+        if size <= room and self._renew(position):
+            self._write(position, parts)
+        elif size <= self.most_bytes:
+            new = self._append(key, parts, size + size // _SPARE_SHARE if grows else size)
+            if grows:
+                self._words[self._counter(self._sector(new))] += 1
+                if position and self._words[old := self._counter(self._sector(position))]:
+                    self._words[old] -= 1
+
+    def shrink(self, size: int) -> None:
+        """If the memory is larger than `size`, empty the ring and give the rest back."""
+        words, start = self._words, _ring_start(self._bucket_count)
+        if (size := max(size, _LEAST_BYTES, start + _LEAST_BYTES // 2) - start) < words[_SIZE]:
+            self._advance(words[_HEAD] + 2 * words[_SIZE])
+            words[_START], words[_SIZE] = words[_HEAD], size
+            os.ftruncate(self._descriptor, start + size)
+
+    def _try_lock(self) -> bool:
+        """Take the kernel's lock, which a process that dies lets go."""
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
-        """Take the kernel's lock, which a process that dies lets go. Waiting must not stop the event loop."""
+        """Wait for the lock without stopping the event loop."""
         for _ in range(_TRIES):
-            with contextlib.suppress(BlockingIOError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._try_lock():
                 break
             await asyncio.sleep(_RETRY_SECONDS)
         else:
@@ -80,42 +167,64 @@ class SharedRing:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def _bucket(self, key: bytes) -> int:
-        return int.from_bytes(key) % self._bucket_count
+        return _BUCKETS + int.from_bytes(key) % self._bucket_count
 
-    def _find(self, key: bytes) -> int:
-        """Return the position of the key's entry, or 0 if it has none or that has expired."""
-        size, position = len(self._ring), self._buckets[self._bucket(key)]
-        while position and self._head[0] - position <= size:
-            last_use, found, before, _ = _HEADER.unpack_from(self._ring, position % size)
+    def _sector(self, position: int) -> int:
+        return position * _SECTORS // self._words[_SIZE]
+
+    def _counter(self, sector: int) -> int:
+        return _COUNTS + sector % (2 * _SECTORS)
+
+    def _find(self, key: bytes) -> tuple[int, int, int]:
+        """Return the position, room and size of the key's entry, or zeros if it has none or that expired."""
+        words = self._words
+        head, size, position = words[_HEAD], words[_SIZE], words[self._bucket(key)]
+        while position and head - position <= size:
+            last_use, found, before, room, length = _HEADER.unpack_from(self._ring, position % size)
             if found == key:
-                return position if time.monotonic() - last_use < self._seconds else 0
+                return (position, room, length) if time.monotonic() - last_use < self._seconds else (0, 0, 0)
             position = before
-        return 0
+        return 0, 0, 0
 
     def _renew(self, position: int) -> bool:
         """Mark an entry as used, unless it must be written again."""
-        if not position or self._head[0] - position > len(self._ring) // 2:
+        size = self._words[_SIZE]
+        if not position or self._words[_HEAD] - position > size // 2:
             return False
-        _LAST_USE.pack_into(self._ring, position % len(self._ring), time.monotonic())
+        _LAST_USE.pack_into(self._ring, position % size, time.monotonic())
         return True
 
     def _use(self, key: bytes) -> bytes | None:
-        if not (position := self._find(key)):
+        if not (position := self._find(key)[0]):
             return None
-        start = position % len(self._ring) + _HEADER.size
-        *_, size = _HEADER.unpack_from(self._ring, start - _HEADER.size)
-        value = bytes(self._ring[start : start + size])
+        value = self.read(key)
         if not self._renew(position):
-            self._append(key, value)
+            self._append(key, [value], len(value))
         return value
 
-    def _append(self, key: bytes, value: bytes | memoryview) -> None:
+    def _advance(self, head: int) -> None:
+        for sector in range(self._sector(self._words[_HEAD]), self._sector(head)):
+            self._words[self._counter(sector + 1)] = 0
+        self._words[_HEAD] = head
+
+    def _append(self, key: bytes, parts: Sequence[bytes | memoryview], room: int) -> int:
         """The head moves first and the bucket last, so a process that dies here leaves no broken entry."""
-        size, length, bucket = len(self._ring), _HEADER.size + len(value), self._bucket(key)
-        position = self._head[0] or size  # 0 stands for no entry
+        words, length, bucket = self._words, _HEADER.size + room, self._bucket(key)
+        position, size = words[_HEAD], words[_SIZE]
         if position % size + length > size:
             position += size - position % size
-        self._head[0], start = position + length, position % size
-        _HEADER.pack_into(self._ring, start, time.monotonic(), key, self._buckets[bucket], len(value))
-        self._ring[start + _HEADER.size : start + length] = value
-        self._buckets[bucket] = position
+        self._advance(position + length)
+        _HEADER.pack_into(self._ring, position % size, time.monotonic(), key, words[bucket], room, 0)
+        self._write(position, parts)
+        words[bucket] = position
+        return position
+
+    def _write(self, position: int, parts: Sequence[bytes | memoryview]) -> None:
+        """The value's size is zero until all of it is there."""
+        ring = self._ring
+        start = end = position % self._words[_SIZE] + _HEADER.size
+        _VALUE_SIZE.pack_into(ring, start - _VALUE_SIZE.size, 0)
+        for part in parts:
+            ring[end : end + len(part)] = part
+            end += len(part)
+        _VALUE_SIZE.pack_into(ring, start - _VALUE_SIZE.size, end - start)

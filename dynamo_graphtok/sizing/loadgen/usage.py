@@ -62,13 +62,14 @@ class Meter:
         cores = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in usable)
         self._machine.append(sum(times.user + times.nice + times.system for times in cores))
         for role, processes in self._trees.items():
-            memory = 0
+            own = shared = 0  # the processes map the same libraries and the same history, which count once
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     self._latest[process.pid] = sum(process.cpu_times()[:2])
-                    memory += process.memory_info().rss
+                    memory = process.memory_info()
+                    own, shared = own + memory.rss - memory.shared, max(shared, memory.shared)
             self._cpu[role].append(sum(self._latest.get(process.pid, 0) for process in processes))
-            self._memory[role] = max(self._memory[role], memory)
+            self._memory[role] = max(self._memory[role], own + shared)
 
     def _sample_gpu(self) -> None:
         if gpu := gpu_use():

@@ -17,7 +17,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..cuts import Cuts
-from ..spans import END, LITERAL_END, REACH, ROW, Section, Spans
+from ..spans import END, LITERAL_END, REACH, ROW, START, VERBATIM, Section, Spans
 from ..text import ID_BYTES, Ids
 from .overlap import common_start
 
@@ -25,7 +25,6 @@ _SPACING = 16_000  # between bookmarks, and just under what the CPU engine encod
 _EDGE = 256  # how far inside a section its outer bookmarks lie, and how far back a cut is looked for
 _SMALLEST_SECTION = 4 * _EDGE  # a smaller one is encoded as fast as it is looked up
 _RECENT = 6  # a section's last bookmarks are all kept, and the earlier ones thinned
-_BOOKMARK_BYTES, _MEMO_BYTES = 200, 400  # the objects' memory
 
 
 class Bookmark(NamedTuple):
@@ -42,17 +41,11 @@ _position = attrgetter("position")
 class Memo(NamedTuple):
     """What the CPU engine needs in order to encode a conversation's next turn. It holds none of the body."""
 
-    ids: bytes
+    ids: bytes  # other bytes may follow them
     sections: tuple[Section, ...]
     bookmarks: list[list[Bookmark]]  # of each section
     drop_nul: bool
     cuts: Cuts  # tells which tokenizer it is from
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that it holds, apart from the sections, which it shares with the spans."""
-        bookmarks = sum(_BOOKMARK_BYTES + len(mark.rest) for marks in self.bookmarks for mark in marks)
-        return len(self.ids) + bookmarks + _MEMO_BYTES
 
 
 def _unchanged(old: Section, new: Section, known: int) -> int:
@@ -65,11 +58,15 @@ def _unchanged(old: Section, new: Section, known: int) -> int:
         bisect.bisect_right(old.column(REACH), known),
         bisect.bisect_right(old.column(LITERAL_END), literals),
     )
-    for section in (old, new):  # the literals that follow those rows agree up to either's next range
-        if rows * ROW.size < len(section.table):
-            literals = min(literals, section.row_before(rows + 1)[LITERAL_END])
+    following = [each.row_before(rows + 1) for each in (old, new) if rows * ROW.size < len(each.table)]
+    # The literals that follow those rows agree up to either's next range.
+    literals = min([literals, *(row[LITERAL_END] for row in following)])
     last = old.row_before(rows)
-    return last[END] + literals - last[LITERAL_END]
+    position = last[END] + literals - last[LITERAL_END]
+    if len(following) == 2 and following[0][:END] == following[1][:END] == (literals, following[0][START]):
+        shared = max(known - following[0][START] % VERBATIM, 0)  # of a string that has grown, or was edited
+        return min(position + shared, *(row[END] for row in following))
+    return position
 
 
 class SpanRepair:

@@ -81,7 +81,12 @@ def test_full_caches_fit_the_memory(memory, gpu):
 
 def test_free_memory_holds_the_ids_of_4000_conversations_and_given_sizes_stand():
     options = plan(cores=8, memory=48 * GIB, history_bytes=0)[0].options
-    assert (options.cache_bytes > 4000 * 121_000 * 4, options.history_bytes) == (True, 0)
+    assert (8 * options.cache_bytes > 2 * 4000 * 121_000 * 4, options.history_bytes) == (True, 0)
+
+
+def test_with_a_gpu_the_history_and_its_ids_stay_small_on_a_large_host():
+    plans = plan(memory=1024 * GIB, gpu=True)
+    assert sum(each.options.history_bytes + each.options.cache_bytes for each in plans) <= 4 * GIB
 
 
 def test_replicas_are_pinned_only_to_cores_that_are_theirs():
@@ -99,7 +104,7 @@ def test_memory_goes_to_the_history_with_a_gpu_and_to_ids_without():
 def test_caches_that_were_planned_make_room_for_further_tokenizers():
     tight, roomy, given = (
         plan(cores=8, memory=memory * GIB, **options)[0].history_sizes
-        for memory, options in ((16, {}), (256, {}), (16, {"history_bytes": 300 * MIB}))
+        for memory, options in ((12, {}), (256, {}), (12, {"history_bytes": 300 * MIB}))
     )
     assert sum(tight[0]) - sum(tight[2]) > 2 * 160 * MIB  # what two tokenizers of Qwen3's size take
     assert min(tight[-1]) > 0

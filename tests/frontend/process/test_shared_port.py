@@ -108,6 +108,27 @@ def test_metrics_count_every_replica_and_each_hand_over_once(rig):
     assert len(series) == len(set(series))
 
 
+def test_either_replica_continues_a_conversation_and_a_completions_prompt(rig):
+    lines, held = [f"Line {number} of a file.\n" for number in range(3000)], "graphtok_history_conversations"
+    before = metric(rig.port, held)
+    with connected(rig, 4) as connections:
+        assert statuses(connections, "/v1/models") == {200}
+        assert len(owners(rig, connections)) == 2
+        for step, connection in enumerate(connections):
+            messages = [{"role": "user", "content": line} for line in lines[: 600 + 2 * step]]
+            completion = {"model": "m", "max_tokens": 1, "prompt": "".join(lines[: 2000 + 100 * step])}
+            for path, body in ((CHAT, chat() | {"messages": messages}), ("/v1/completions", completion)):
+                answers = []
+                for tenant in ("a", f"b{step}"):
+                    headers = {"content-type": "application/json", "x-tenant-id": tenant}
+                    connection.request("POST", path, json.dumps(body), headers)
+                    (response := connection.getresponse()).read()
+                    answers.append([response.headers[f"x-graphtok-{name}"] for name in ("engine", "tokens")])
+                assert [engine == "repair" for engine, _ in answers] == [step > 0, False]
+                assert answers[0][1] == answers[1][1]
+    assert metric(rig.port, held) == before + 2 * (1 + 4)
+
+
 def test_a_workers_load_is_that_of_all_replicas(rig):
     def load():
         return metric(rig.port, "dynamo_frontend_worker_active_decode_blocks")

@@ -2,11 +2,9 @@
 
 import asyncio
 import functools
-import gc
 import json
 import pickle
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -20,6 +18,7 @@ from dynamo_graphtok.frontend.apis.responses import RESPONSES
 from dynamo_graphtok.frontend.compat.switches import Switches
 from dynamo_graphtok.frontend.prompt import excerpt
 from dynamo_graphtok.frontend.prompt.history import History
+from dynamo_graphtok.frontend.prompt.history_memory import history_memory
 from dynamo_graphtok.frontend.prompt.turn import RenderOptions, Turn, plain_prompt
 from dynamo_graphtok.tokenizer import Tokenizer
 from tests.chat.rendering.cases import (
@@ -33,7 +32,6 @@ from tests.chat.rendering.cases import (
     result,
     says,
     template_of,
-    tool,
 )
 from tests.support.families import expected, folder
 
@@ -56,6 +54,11 @@ def compiled(source):
 
 def roomy():
     return History(1 << 30, 1 << 30)
+
+
+def pod(capacity, memo_capacity, replicas):
+    memory = history_memory(capacity, memo_capacity, replicas)
+    return [History(capacity, memo_capacity, memory, replicas) for _ in range(replicas)]
 
 
 def serve(history, body, source=PLAIN, api=CHAT, tenants=()):
@@ -116,10 +119,11 @@ APIS = [(CHAT, as_chat), (MESSAGES, as_messages), (RESPONSES, as_responses)]
 @pytest.mark.parametrize(("api", "write"), APIS)
 def test_agents_that_append_edit_and_rewind(family, api, write, monkeypatch):
     monkeypatch.setattr(excerpt, "_SEARCH_FROM_BYTES", 500)
-    history, rng, known, total = roomy(), random.Random(family), 0, 0
+    replicas, rng, known, total = pod(1 << 20, 1 << 20, 3), random.Random(family), 0, 0
     for turns in zip(*(evolving(seed, 40) for seed in range(3)), strict=True):
         for layout, messages in zip(LAYOUTS, turns, strict=True):
             body = json.dumps({"model": "m", **write(messages, rng)}, **layout).encode()
+            history = rng.choice(replicas)
             try:
                 alone = serve(History(0, 0), body, template_of(family), api)[1]
             except Refusal:
@@ -205,7 +209,7 @@ def test_a_bad_ending_is_found_after_a_known_start(ending):
 
 @pytest.mark.parametrize("padding", [0, 5000])
 def test_salts_tenants_and_models_share_nothing(padding):
-    history = roomy()
+    replicas = pod(1 << 20, 0, 2)
     owners = [
         ({}, ()),
         ({"cache_salt": "a"}, ()),
@@ -217,7 +221,7 @@ def test_salts_tenants_and_models_share_nothing(padding):
         ({}, ["d"]),
         ({"cache_salt": "a"}, ["d"]),
     ]
-    for is_known in (False, True):
+    for is_known, history in enumerate(replicas):
         for fields, tenants in owners:
             body = {"messages": LONG * 4, **fields, "user": "u" + " " * padding}
             assert bool(serve(history, body, tenants=tenants)[0]) == is_known
@@ -230,61 +234,6 @@ def test_a_changed_system_prompt_is_rendered():
     for system in ("One.", "Two."):
         ids = serve(history, {"system": system, "messages": LONG, "max_tokens": 1}, api=MESSAGES)[1]
         assert ids == expected("smollm2", system + "".join(message["content"] for message in LONG))
-
-
-def heavy(number):
-    """Bodies whose memory lies in different places."""
-    opening = says("user", f"{number} " * 50)
-    schema = {"type": "object", "properties": {f"p{number}_{n}": {"type": "string"} for n in range(200)}}
-    return {
-        "short texts": {"messages": [opening, *[says("user", "ab")] * 600]},
-        "parts": {"messages": [opening, says("user", parts(*["abcdefg" * 6] * 400)), ASK]},
-        "tools": {"messages": [opening, *LONG], "tools": [tool("f", parameters=schema)]},
-        "ids": {"messages": [opening, says("user", "a b " * 3000), ASK]},
-    }
-
-
-@pytest.mark.parametrize("kind", heavy(0))
-def test_the_bounds_are_on_real_memory(kind):
-    serve(roomy(), heavy(-1)[kind], LOOKS_AT_TOOLS)
-    history = History(300 << 10, 100 << 10)
-    tracemalloc.start()
-    for number in range(30):
-        serve(history, heavy(number)[kind], LOOKS_AT_TOOLS)
-    gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert history.size <= history.capacity
-    assert history.memo_size <= history.memo_capacity
-    assert 0.5 < held / (history.size + history.memo_size) < 1.1
-    assert serve(history, heavy(29)[kind], LOOKS_AT_TOOLS)[0] > 0
-
-
-@pytest.mark.parametrize(("api", "write"), APIS)
-def test_a_full_history_packs_its_conversations_and_continues_them(api, write):
-    def body(number, steps):
-        texts = [f"{number}, step {step}: read the file, and then edit it. " * 2 for step in range(steps)]
-        turns = [each for text in texts for each in (says("user", text * 9), says("assistant", text[:90]))]
-        return write([SYSTEM, *turns, ASK], random.Random(0))
-
-    def ask(history, number, steps):
-        return serve(history, body(number, steps), template_of("qwen3"), api)
-
-    ask(alone := History(1 << 30, 0), 0, 200)
-    history = History(12 * alone.size, 0)
-    tracemalloc.start()
-    for number in range(18):
-        ask(history, number, 200)
-    gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert history.conversations == 18
-    assert 0.8 < held / history.size < 1.1
-    for number, steps in ((0, 201), (1, 190), (2, 200)):
-        shared, ids = ask(history, number, steps)
-        assert shared > 300
-        assert ids == ask(History(0, 0), number, steps)[1]
-    assert history.size <= history.capacity
 
 
 def test_a_capacity_of_nothing_keeps_nothing():

@@ -68,3 +68,37 @@ async def test_a_replica_that_dies_with_the_lock_holds_up_nobody():
             await asyncio.wait_for(ring.get([key(1)]), 0.05)
         holder.kill()
     assert await ring.get([key(1)]) == [b"kept"]
+
+
+def test_a_replaced_value_is_its_latest_or_none_and_is_counted_once():
+    memory, rng, latest = ring_memory(SIZE), random.Random(2), {}
+    replicas = [SharedRing(memory), SharedRing(memory)]
+    for step in range(3000):
+        ring, number = rng.choice(replicas), int(rng.random() ** 2 * 200)
+        assert ring.read(key(number)) in (b"", latest.get(number))
+        latest[number] = value(step)
+        ring.replace(key(number), latest[number][:5], latest[number][5:], grows=True)
+        assert ring.read(key(number)) == latest[number]
+    assert 0.9 < ring.count / sum(bool(ring.read(key(number))) for number in latest) <= 1
+
+
+def test_a_replica_that_is_killed_as_it_writes_leaves_no_mixed_value():
+    ring = SharedRing(memory := ring_memory(64 << 20))
+    code = f"""if True:
+        import os
+        from {SharedRing.__module__} import SharedRing
+
+        class Fatal(bytes):  # its length is asked for once before the write, and again in the middle
+            def __len__(self, calls=[]):
+                calls.append(1)
+                return 1000 if len(calls) == 1 else os.kill(os.getpid(), 9)
+
+        with (ring := SharedRing({memory})).briefly_locked():
+            ring.replace({key(1)}, b"b" * 1000, Fatal(1000))"""
+    ring.replace(key(1), b"a" * 2000)
+    ring.replace(key(2), b"kept")
+    assert subprocess.run([sys.executable, "-c", code], pass_fds=[memory]).returncode == -9
+    with ring.briefly_locked() as has_lock:
+        assert (has_lock, ring.read(key(1)), ring.read(key(2))) == (True, b"", b"kept")
+        ring.replace(key(1), b"c" * 2000)
+        assert ring.read(key(1)) == b"c" * 2000

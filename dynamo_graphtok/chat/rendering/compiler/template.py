@@ -73,10 +73,10 @@ class TemplateOutput(NamedTuple):
     sections: Sequence[Section]
     traces: Mapping[int, LoopTrace]
 
-    def nbytes(self, tools: Tools | None) -> int:
-        """Return the memory that it holds, without the sections that belong to `tools`."""
-        shared = [id(text.section) for text in tools.texts.copy().values()] if tools else ()
-        own = sum([section.nbytes for section in self.sections if id(section) not in shared])
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+        own = sum([section.nbytes for section in self.sections])
         containers = sys.getsizeof(self.sections) + sys.getsizeof(self.traces)
         return own + containers + sum([trace.nbytes for trace in self.traces.values()])
 

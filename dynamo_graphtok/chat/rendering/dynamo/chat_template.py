@@ -1,10 +1,9 @@
 """A model's chat template as the frontend uses it: from a request's messages to a plan of the prompt."""
 
-import copy
 import functools
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dynamo_graphtok.tokenizer.marks import AddedSpellings
 from dynamo_graphtok.tokenizer.spans import Section, Spans
@@ -26,41 +25,17 @@ _NO_ORIGINS = (0,)
 _SCHEMA_KEYS = ("description", "name", "schema", "strict")
 
 
-class Rendering:
-    """A prompt's plan, and what the conversation's next turn can reuse. It holds no message and no body.
+class Rendering(NamedTuple):
+    """A prompt's plan, and what the conversation's next turn can reuse. It holds no message and no body."""
 
-    Attributes:
-        nbytes: The memory that it holds. Rendered tools are counted by their `Tools`.
-        marked: The messages whose control tokens are marked as text.
-    """
-
-    __slots__ = ("marked", "nbytes", "normalizer", "origins", "output")
-
-    def __init__(
-        self,
-        normalizer: MessageNormalizer,
-        origins: Sequence[int],
-        output: TemplateOutput,
-        nbytes: int,
-        marked: Marked,
-    ) -> None:
-        self.normalizer, self.origins, self.output, self.marked = normalizer, origins, output, marked
-        self.nbytes = nbytes + sys.getsizeof(self) + sys.getsizeof(output) + sys.getsizeof(origins)
+    template: bytes  # tells the template, and whether it had tools. It is the same in every process.
+    origins: Sequence[int]
+    output: TemplateOutput
+    marked: Marked  # the messages whose control tokens are marked as text
 
     @property
     def sections(self) -> Sequence[Section]:
         return self.output.sections
-
-    def with_literals(self, change: Callable[[bytes], bytes]) -> "Rendering":
-        """Return a copy in which `change` has replaced the literal text that lies between ranges of the body.
-
-        Sections with no range stay as they are, since other renderings may share them.
-        """
-        sections = [s._replace(literals=change(s.literals)) if s.table else s for s in self.sections]
-        changed = copy.copy(self)
-        changed.output = self.output._replace(sections=sections)
-        changed.nbytes += sum(s.nbytes for s in sections) - sum(s.nbytes for s in self.sections)
-        return changed
 
     def spans(self, body: Body | None = None) -> Spans:
         """Return the prompt, given the body that it was rendered with."""
@@ -107,6 +82,7 @@ class ChatTemplate:
         sanitizes: bool | None = None,
     ) -> None:
         self._arguments = source, tuple(tokens.items()), tuple(controls), sanitizes
+        self._digest = hashlib.sha256(ascii(self._arguments).encode()).digest()
         self._tokens, self._sanitizer, self._sanitizes = tokens, Sanitizer(controls), sanitizes
         self.is_piecewise = "graphtok_boundary" in tokens
         self.reads_clock = "strftime_now" in source
@@ -166,8 +142,8 @@ class ChatTemplate:
             Refusal: The template rejects it.
         """
         tools = Tools(tools) if isinstance(tools, list) else tools
-        normalizer = self._normalizers[bool(tools)]
-        earlier = earlier if earlier and earlier.normalizer is normalizer else None
+        normalizer, identity = self._normalizers[bool(tools)], self._digest + bytes([bool(tools)])
+        earlier = earlier if earlier and earlier.template == identity else None
         marked, earlier = self._to_mark(arguments, messages, body, earlier, shared)
         sanitizer = self._sanitizer
         if marked is Marked.UNTRUSTED:
@@ -198,7 +174,7 @@ class ChatTemplate:
         output = self._template.render(variables, body, tools, reused)
         if continue_final_message:
             output = cut_at_tag(output)
-        return Rendering(normalizer, origins, output, output.nbytes(tools), marked)
+        return Rendering(identity, origins, output, marked)
 
     def _to_mark(
         self,

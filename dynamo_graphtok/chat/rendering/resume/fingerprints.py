@@ -37,7 +37,7 @@ def flattened(inputs: Inputs) -> list[Any]:
     return values
 
 
-def fingerprint(values: Sequence[Any]) -> str | bytes:
+def fingerprint(values: Sequence[Any]) -> bytes:
     """Return something that is equal only if no template can tell the values apart. Raises `Opaque`.
 
     Unlike `==`, it distinguishes 1, 1.0 and true, and orders of keys. The conversation and its slices count
@@ -49,7 +49,7 @@ def fingerprint(values: Sequence[Any]) -> str | bytes:
             for v in values
         ]
     )
-    return written if len(written) <= _LONGEST_KEPT else _digest(written)
+    return written.encode() if len(written) <= _LONGEST_KEPT else _digest(written)
 
 
 def _described(value: Any) -> Any:
@@ -64,7 +64,7 @@ def _described(value: Any) -> Any:
     if value is UNDEFINED or kind is jinja2.Undefined:
         return ()
     if kind is ToolList:
-        return "tools", value.number
+        return "tools", value.digest
     if kind is FunctionType or kind is type:
         return "function", value.__qualname__  # the variables that a macro reads are among the inputs
     if kind is dict:

@@ -45,7 +45,7 @@ class Checkpoint(Struct, frozen=True, gc=False):
 class LoopTrace(NamedTuple):
     """What a loop or a search leaves for the next turn."""
 
-    inputs: str | bytes
+    inputs: bytes
     stops: tuple[int, ...]  # where each slice of the conversation that it reads ends
     pivots: tuple[int, ...] = ()
     first_section: int = 0

@@ -133,7 +133,7 @@ def test_many_messages_are_joined_in_one_pass():
     request, template = Request([says("user", "x" * 1000)] * 5000), ChatTemplate(template_of("gemma3"), {})
     rendering = template.render(request, None, {}, body=request.body)
     assert b"\n\n".join([b"x" * 1000] * 5000) in rendering.spans(request.body).text()
-    assert rendering.nbytes < 100_000  # no text was copied
+    assert rendering.output.nbytes < 100_000  # no text was copied
 
 
 def test_a_lone_surrogate_is_refused():

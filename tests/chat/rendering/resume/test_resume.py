@@ -183,7 +183,7 @@ def test_tools_are_rendered_once_and_held_once():
     largest = [max(rendering.sections, key=lambda section: section.size) for rendering in (first, second)]
     assert largest[0] is largest[1]
     assert tools.nbytes > empty + largest[0].size > 50_000
-    assert second.nbytes < 4000
+    assert second.output.nbytes - largest[1].size < 4000
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_v3", "xml_calls"])
@@ -198,7 +198,7 @@ def test_nbytes_is_the_real_memory(name):
     gc.collect()
     objects = len(gc.get_objects())
     tracemalloc.start()
-    kept = [template.render(parsed, None, {}, body=request.body) for _ in range(60)]
+    kept = [template.render(parsed, None, {}, body=request.body).output for _ in range(60)]
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
