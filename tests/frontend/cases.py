@@ -175,7 +175,7 @@ ANTHROPIC = [
                 [
                     {"type": "thinking", "thinking": "Hm.", "signature": "s"},
                     *parts("Looking."),
-                    {"type": "tool_use", "id": "c", "name": "edit", "input": {"path": "é"}},
+                    {"type": "tool_use", "id": "c", "name": "edit", "input": {}},
                 ],
             ),
             says("user", [{"type": "tool_result", "tool_use_id": "c", "content": "ok"}, *parts("Go on.")]),

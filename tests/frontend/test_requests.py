@@ -87,7 +87,7 @@ def test_fields(pair, model, fields):
 def test_responses_and_anthropic_messages(pair, model, stream):
     for path, bodies in ((RESPONSES, cases.RESPONSES), (ANTHROPIC, cases.ANTHROPIC)):
         pair.same({"model": model, "stream": stream, **bodies[0]}, path)
-        if model != "gemma3":  # whose template refuses tool calls
+        if model not in ("gemma3", "deepseek_v3"):  # stock refuses the call, or drops it beside a text
             pair.same({"model": model, "stream": stream, **bodies[1]}, path)
 
 
@@ -102,8 +102,9 @@ def test_headers(pair, headers):
 
 @pytest.mark.parametrize("model", ["qwen3", "everything", "parts", "xml_calls", "deepseek_v32"])
 def test_later_turns_reuse_earlier_ones(pair, model):
+    as_stock = {"chat_template_kwargs": {"sanitize_control_tokens": False}}
     for messages in evolving(seed=model, steps=30):
-        pair.same({"model": model, "messages": messages, "tools": TOOLS})
+        pair.same({"model": model, "messages": messages, "tools": TOOLS, **as_stock})
     assert metric(pair.ours, "graphtok_messages_total", model=model, known="true") > 30
 
 
