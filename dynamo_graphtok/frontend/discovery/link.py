@@ -16,8 +16,6 @@ logger = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4
 _FAREWELL_SECONDS = 2
 
-EntryTest = Callable[[Entry], bool]
-
 
 class _NoDeployment:
     """The `mem` backend, which reaches no other process."""
@@ -73,7 +71,7 @@ class DiscoveryLink:
     """In an `async with` block, passes entries between the hub and the backend.
 
     Args:
-        comes_in: Whether the pod's processes are to see an entry of the deployment.
+        comes_in: Picks the deployment's entries that the pod's processes are to see.
         goes_out: Whether the deployment is to see an entry of theirs.
 
     Attributes:
@@ -81,11 +79,16 @@ class DiscoveryLink:
     """
 
     def __init__(
-        self, hub: DiscoveryHub, backend: DiscoveryBackend, comes_in: EntryTest, goes_out: EntryTest
+        self,
+        hub: DiscoveryHub,
+        backend: DiscoveryBackend,
+        comes_in: Callable[[Entries], Entries],
+        goes_out: Callable[[Entry], bool],
     ) -> None:
         self._hub, self._backend, self._comes_in, self._goes_out = hub, backend, comes_in, goes_out
         self._reads, self._writes = _Retries("read from discovery"), _Retries("write to discovery")
         self._public: Entries = {}
+        self._listed: Entries = {}
         self._is_stale, self.has_listed = asyncio.Event(), False
         hub.on_registered = self._note_registered
 
@@ -105,9 +108,13 @@ class DiscoveryLink:
 
     def _show(self, entries: Entries) -> None:
         self._reads.succeeded()
-        readable = (item for item in entries.items() if is_readable(*item))
-        self._hub.show({key: entry for key, entry in readable if self._comes_in(entry)})
+        self._listed = {key: entry for key, entry in entries.items() if is_readable(key, entry)}
+        self.refresh()
         self.has_listed = True
+
+    def refresh(self) -> None:
+        """Apply `comes_in` again."""
+        self._hub.show(self._comes_in(self._listed))
 
     def _note_registered(self, entries: Entries) -> None:
         self._public = {key: entry for key, entry in entries.items() if self._goes_out(entry)}

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar
@@ -13,6 +15,7 @@ from ..handover.relay import Upstream
 from .listing import ModelListing
 
 BUSY_THRESHOLD_PATH = "/busy_threshold"
+THRESHOLDS_SET = signal.SIGUSR1  # to the supervisor, which until then keeps workers' reports from the routers
 _ANSWER_SECONDS = 5
 _CATCH_UP_SECONDS = 300  # after that, a model that only this replica cannot load no longer keeps it out
 _POLL_SECONDS = 0.2
@@ -76,4 +79,5 @@ class Peers:
 
     async def set_thresholds(self, body: bytes) -> None:
         """Repeat a `POST /busy_threshold` on each of them."""
+        os.kill(os.getppid(), THRESHOLDS_SET)
         await answers(_post_thresholds(each, body) for each in self.routers)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ..discovery.entries import Entry
+from ..discovery.entries import Entries, Entry
 
 _GLOBAL_NAMESPACE = "dynamo"  # a frontend in it serves the models of all namespaces
 # Routing is as good without replica sync (docs/benchmarks.md), but these settings need the pod's whole load.
@@ -19,20 +19,21 @@ _NEED_LOAD = (
 
 
 def _is_indexer(entry: Entry) -> bool:
-    return entry["type"] == "Endpoint" and entry["endpoint"].startswith("kv_indexer_")
+    return entry["type"] == "Endpoint" and entry.get("endpoint", "").startswith("kv_indexer_")
 
 
 def _is_load_report(entry: Entry) -> bool:
-    return entry["type"] == "EventChannel" and entry["topic"] == "active_sequences_events"
+    return entry["type"] == "EventChannel" and entry.get("topic") == "active_sequences_events"
 
 
-@dataclass(frozen=True)
+@dataclass
 class PodRouting:
     """By default the pod is one router, as a stock frontend is. Dynamo's flags reach across pods."""
 
     config: Any  # Dynamo's FrontendConfig
     has_indexer: bool  # whether one process keeps the KV index for all the others
     shares_load: bool  # whether the routers report their requests to each other
+    follows_workers: bool  # whether they get the workers' reports of their memory, which cost each of them
 
     @classmethod
     def read(cls, config: Any, arguments: Sequence[str]) -> Self:
@@ -44,15 +45,23 @@ class PodRouting:
         wants_indexer = not (config.use_remote_indexer or config.load_aware or is_given("use_remote_indexer"))
         needs_load = config.load_aware or any(getattr(config, name) is not None for name in _NEED_LOAD)
         shares_load = config.router_replica_sync or (needs_load and not is_given("router_replica_sync"))
-        return cls(config, is_kv and (wants_indexer or config.serve_indexer), is_kv and shares_load)
+        has_indexer = is_kv and (wants_indexer or config.serve_indexer)
+        return cls(config, has_indexer, is_kv and shares_load, needs_load or not is_kv)
 
     def router_settings(self) -> dict[str, bool]:
         """Return the settings of the routers in the replicas and the stock frontend."""
         remote = {"use_remote_indexer": True, "serve_indexer": False, "enable_session_prefix_index": False}
         return {"router_replica_sync": self.shares_load, **(remote if self.has_indexer else {})}
 
-    def comes_in(self, entry: Entry) -> bool:
-        return not (self.has_indexer and _is_indexer(entry))
+    def comes_in(self, entries: Entries) -> Entries:
+        cards = (entry["card_json"] for key, entry in entries.items() if key.kind == "model_cards")
+        follows = self.follows_workers or any(card.get("router_config") for card in cards)  # with thresholds
+        return {
+            key: entry
+            for key, entry in entries.items()
+            if not (self.has_indexer and _is_indexer(entry))
+            and (follows or entry.get("topic") != "kv_metrics")
+        }
 
     def goes_out(self, entry: Entry) -> bool:
         if _is_indexer(entry):

@@ -15,7 +15,7 @@ from ..compat.switches import Switches
 from ..discovery.hub import DiscoveryHub, EntryView
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
-from ..models.peers import catch_up
+from ..models.peers import THRESHOLDS_SET, catch_up
 from ..prompt.history_memory import history_memory
 from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
@@ -70,6 +70,12 @@ class Supervisor:
         await self._hub.listen()
         link = DiscoveryLink(self._hub, backend, self._routing.comes_in, self._routing.goes_out)
         await stack.enter_async_context(link)
+
+        def follow_workers() -> None:
+            self._routing.follows_workers = True
+            link.refresh()
+
+        asyncio.get_running_loop().add_signal_handler(THRESHOLDS_SET, follow_workers)
         while not link.has_listed and self._statuses.empty():
             await asyncio.sleep(0.02)
         return self._statuses.empty()
