@@ -26,7 +26,6 @@ SETUPS = {
     "stock": None,
     "pod": [],
     "pod-sync": ["--router-replica-sync"],
-    "pod-own-indexes": ["--no-use-remote-indexer", "--router-replica-sync"],
 }
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _CONTEXTS = np.clip(spread(TRACELAB["context_tokens"], 200), 16_000, 256_000)
@@ -65,7 +64,8 @@ async def _send(session: aiohttp.ClientSession, url: str, text: str, reply_token
 
 async def _traffic(urls: Sequence[str], flags: argparse.Namespace, seed: int) -> tuple[list[RoutedTurn], int]:
     """Open the conversations during the warm-up. Return the turns after it, and the number of all turns."""
-    system, turns = _words(random.Random(seed), _SYSTEM_TOKENS / flags.scale), []
+    system = _words(random.Random(seed), _SYSTEM_TOKENS / flags.scale)
+    turns: list[RoutedTurn] = []
     begin = time.monotonic() + flags.warm_up
 
     async def converse(number: int) -> int:
@@ -105,6 +105,8 @@ def _trial(setup: str, flags: argparse.Namespace, seed: int) -> list[RoutedTurn]
     engine = ["--num-workers", flags.workers, "--block-size", _BLOCK_TOKENS, "--stagger-delay", 0]
     engine += ["--num-gpu-blocks-override", round(blocks / flags.workers), "--speedup-ratio", flags.speedup]
     with Cluster({"DYN_LOG": "error"}) as cluster:
+        if flags.direct_events:
+            del cluster.env["DYN_ZMQ_BROKER_URL"]
         cluster.mocker(Model("m", flags.tokenizer, chat_template=_TEMPLATE), flags=[*map(str, engine)])
         frontend = _start(cluster, setup, flags)
         bystanders = [_start(cluster, each, flags) for each in flags.bystanders]
@@ -136,10 +138,11 @@ def main() -> None:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--setups", nargs="+", choices=SETUPS, default=[*SETUPS][:3], help="the frontends that take turns")
+    add("--setups", nargs="+", choices=SETUPS, default=[*SETUPS], help="the frontends that take turns")
     add("--bystanders", nargs="+", choices=SETUPS, default=[], help="idle frontends whose CPU time is shown")
     add("--tokenizer", default="openai-community/gpt2", help="a Hugging Face name or a folder")
     add("--no-kv-events", action="store_true", help="route without the workers' KV events")
+    add("--direct-events", action="store_true", help="use no broker, so that Dynamo binds every interface")
     for name, default, text in (
         ("replicas", 8, "of a pod"),
         ("workers", 16, "simulated engines"),
