@@ -86,14 +86,13 @@ _STATEMENTS = [
     "a\n  {% if d.z %}\nb{% elif d.t %}\n c \n  {%+ else %}d{% endif %}\n  {# x #}\ne "
     "{{- ' f' }}\n{% raw %}{{ g }}{% endraw %}",
 ]
-HANDED_OVER = [
-    f"{{{{ {text} }}}}"
-    for text in ("d.s|capitalize", "d.s.find('é')", "d.s|e", "7 / 2", "d.u < 1", "0 and 1", "-d.i")
+NOT_REPRODUCED = [
+    f"{{{{ {text} }}}}" for text in ("d.s|capitalize", "d.s.find('é')", "d.s|e", "7 / 2", "0 and 1", "-d.i")
 ]
 SNIPPETS = [
     *(f"{{{{ {text} }}}}" for line in _EXPRESSIONS.strip().splitlines() for text in line.split(" ; ")),
     *_STATEMENTS,
-    *HANDED_OVER,
+    *NOT_REPRODUCED,
 ]
 TEMPLATE = (
     "".join(f"{{% if case == {n} %}}{snippet}{{% endif %}}" for n, snippet in enumerate(SNIPPETS)) + "|"

@@ -14,7 +14,7 @@ from tests.support.pair import ANTHROPIC, CHAT, QUIET, RESPONSES, Pair, ask, met
 
 ROOT = Path(__file__).parents[3]
 BODIES = {CHAT: {"messages": [ASK]}, ANTHROPIC: {"messages": [ASK]}, RESPONSES: {"input": "Hi"}}
-UNCOVERED = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '\\x41' }}"
+UNCOVERED = "{% for m in messages %}{{ m.content }}{% endfor %}{% filter upper %}a{% endfilter %}"
 
 
 @pytest.fixture(scope="module")

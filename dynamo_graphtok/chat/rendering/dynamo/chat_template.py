@@ -9,13 +9,15 @@ from dynamo_graphtok.tokenizer.marks import AddedSpellings
 from dynamo_graphtok.tokenizer.spans import Section, Spans
 
 from ...outcomes import Refusal
-from ..compiler.template import DYNAMO, NOTHING, Template, TemplateOutput
+from ..compiler.template import NOTHING, TemplateOutput
 from ..continuation import cut_at_tag
 from ..control_tokens import control_tokens
 from ..ranges.body import Body
 from ..resume.conversation import Message, Messages
 from ..tools import Tools
+from ..transformers import TRANSFORMERS
 from .arranger import POSITION
+from .fallback import TemplateWithFallback
 from .habits import TemplateHabits
 from .layouts import patched
 from .normalizer import MessageNormalizer
@@ -64,7 +66,7 @@ class ChatTemplate:
         takes_media: Whether it writes a marker for an image.
 
     Raises:
-        HandOver: The template cannot be reproduced exactly.
+        HandOver: The template cannot be compiled.
 
     Example:
         >>> template = ChatTemplate("{% for m in messages %}<{{ m.content }}>{% endfor %}", {})
@@ -86,7 +88,7 @@ class ChatTemplate:
         self._tokens, self._sanitizer, self._sanitizes = tokens, Sanitizer(controls), sanitizes
         self.is_piecewise = "graphtok_boundary" in tokens
         self.reads_clock = "strftime_now" in source
-        self._template = Template(source := patched(source.replace("\r\n", "\n")))
+        self._template = TemplateWithFallback(source := patched(source.replace("\r\n", "\n")))
         habits = [TemplateHabits(source, self._template, tokens, tools=tools) for tools in (False, True)]
         self._normalizers, self._substitutes = [*map(MessageNormalizer, habits)], habits[0].substitutes
         self.takes_media = any(each.takes_media for each in habits)
@@ -96,7 +98,7 @@ class ChatTemplate:
     ) -> "ChatTemplate":
         """Return this template with the control tokens of a tokenizer, and `default` as its `sanitizes`."""
         source, tokens, *_ = self._arguments
-        found = control_tokens(DYNAMO.parse(source), spellings.is_special, listed)
+        found = control_tokens(TRANSFORMERS.parse(source), spellings.is_special, listed)
         return _made(
             source, tokens, tuple(each for each in found if each not in spellings.inevitable), default
         )

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...call_ids import CallId, kimi_id, mistral_id
 from ...outcomes import HandOver, Refusal
-from ..compiler.template import Template
 from ..resume.conversation import IMAGE, Conversation, Message, Messages
+from .fallback import TemplateWithFallback
 
 ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 
@@ -46,7 +46,9 @@ def _result(content: Any = "r", call_id: str = "callprobe") -> Message:
 class TemplateHabits:
     """How messages must be shaped for one template, with or without tools."""
 
-    def __init__(self, source: str, template: Template, tokens: dict[str, Any], *, tools: bool) -> None:
+    def __init__(
+        self, source: str, template: TemplateWithFallback, tokens: dict[str, Any], *, tools: bool
+    ) -> None:
         self._template = template
         self._variables: dict[str, Any] = {}
         self._rejections: tuple[type[Exception], ...] = (Refusal,)

@@ -1,9 +1,9 @@
 """Stock Dynamo is the oracle for prompts, wherever it loses nothing."""
 
-import contextlib
 import itertools
 import random
 
+import jinja2
 import pytest
 
 from dynamo_graphtok.chat.outcomes import HandOver
@@ -22,7 +22,7 @@ from tests.chat.rendering.cases import (
     says,
     template_of,
 )
-from tests.chat.rendering.expressions import DATA, HANDED_OVER, SNIPPETS, TEMPLATE
+from tests.chat.rendering.expressions import DATA, NOT_REPRODUCED, SNIPPETS, TEMPLATE
 from tests.chat.rendering.sample import SAMPLE, chosen
 from tests.chat.rendering.stock import TOKENS, marked, missing, our_prompt, stock_prompts, write_tokenizer
 from tests.support.templates import trl_templates
@@ -106,11 +106,22 @@ def test_published_templates(both, entry):
     )
 
 
-@pytest.mark.parametrize("snippet", SNIPPETS)
+@pytest.mark.parametrize("snippet", [each for each in SNIPPETS if each not in NOT_REPRODUCED])
 def test_template_language(both, snippet):
-    with pytest.raises(HandOver) if snippet in HANDED_OVER else contextlib.nullcontext():
-        ours, theirs = both("expressions", [ASK], None, {"case": SNIPPETS.index(snippet), "d": DATA})
-        assert ours == theirs
+    ours, theirs = both("expressions", [ASK], None, {"case": SNIPPETS.index(snippet), "d": DATA})
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("snippet", [*NOT_REPRODUCED, "{{ '\\x41' }}"])
+def test_the_rest_of_the_language_means_what_it_does_to_jinja2(snippet):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}{% if d %}" + snippet + "{% endif %}"
+    prompt = ChatTemplate(source, {}).render([ASK], None, {"d": DATA}).prompt
+    assert prompt.decode() == jinja2.Template(source).render(messages=[ASK], d=DATA)
+
+
+def test_what_fails_in_both_dialects_is_left_to_stock():
+    with pytest.raises(HandOver):
+        ChatTemplate("{% if d %}{{ d.u < 1 }}{% endif %}", {}).render([ASK], None, {"d": DATA})
 
 
 def test_joined_messages(both):

@@ -23,6 +23,7 @@ KEEP_RANGES = [
     *("X if '<none>' not in X", "X if X|length > 0", "X|string|safe", "X|default('')", "'%s!'|format(X)"),
 ]
 OTHERS = [
+    "X|e",  # only transformers' dialect has it
     *("X|tojson", "[X, {'k': X}]|tojson", "X|tojson|tojson", "(X|tojson).split('n')", "X|tojson|trim"),
     *("X|tojson(indent=1)", "X|tojson(ensure_ascii=true)", "X.strip('n\\n\\\\ ')", "X.rstrip('0')"),
     *("X.split('n')|join('|')", "X.split('1')|join('|')", "X.split('\\n\\n')|join('|')", "X.split()|length"),
