@@ -49,7 +49,7 @@ NOT_SERVED = (HandOver, Refusal, *UNREADABLE)
 class TextForIds:
     """Stands for the tokenizer, which has tests of its own."""
 
-    trusts_spans = True
+    trusts_spans, cuts = True, None
 
     async def encode_spans_async(self, spans, **_):
         return spans.text(), None, None
