@@ -159,11 +159,22 @@ def test_each_of_a_models_worker_sets_gets_the_prompt_of_its_own_template(rig):
     workers["local-new"].stop()
 
 
+def assert_a_twin_is_cheap(rig, replica):
+    before = replica.memory_info().rss
+    worker = rig.cluster.scripted_worker(Model("twin", folder("qwen3")))
+    rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("twin")).status == 200, 200)
+    assert replica.memory_info().rss - before < 25 << 20
+    worker.process.stop()
+    rig.cluster.wait_until(lambda: "has no worker" in ask(rig.port, CHAT, chat("twin")).text, 30)
+
+
 def test_a_model_goes_with_its_last_worker_and_leaves_no_memory_behind(rig):
     model, (process,), memory = Model("restarted", folder("qwen3")), rig.frontend.children(), []
     for _ in range(3):
         worker = rig.cluster.scripted_worker(model)
         rig.cluster.wait_until(lambda: ask(rig.port, CHAT, chat("restarted")).status == 200, 200)
+        if not memory:
+            assert_a_twin_is_cheap(rig, process)
         worker.process.stop()
         rig.cluster.wait_until(lambda: "has no worker" in ask(rig.port, CHAT, chat("restarted")).text, 30)
         assert ask(rig.port, CHAT, chat("restarted", **BY_STOCK)).status == 503  # which agents retry
