@@ -109,7 +109,8 @@ class StockRoute:
         """Yield one chunk for each read, and a last one with the finish reason and the usage."""
         last: dict[str, Any] = {"token_ids": [], "finish_reason": "stop" if self._is_query else None}
         rest, count = b"", 0
-        with contextlib.suppress(aiohttp.ClientError):  # stock has ended, which leaves no finish reason
+        # If stock ends, the reply is left without a finish reason.
+        with contextlib.closing(response), contextlib.suppress(aiohttp.ClientError):
             async for data in pieces(response, self._stock.merge_seconds):
                 *lines, rest = (rest + data).split(b"\n")
                 given = [_stock_chunk(line[6:]) for line in lines if line.startswith(b"data: {")]
