@@ -15,14 +15,14 @@ _TOOL = {"name": "write", "parameters": _SCHEMA}
 @dataclasses.dataclass
 class Choice:
     text: str = ""
-    arguments: str = ""
+    arguments: list[str] = dataclasses.field(default_factory=list)  # in the pieces in which they came
     call_id: str = "call"
     logprobs: int = 0
     is_finished: bool = False
 
     @property
     def reply(self):
-        return Reply(self.text, json.loads(self.arguments)["text"] if self.arguments else None)
+        return Reply(self.text, json.loads("".join(self.arguments) or '{"text": null}')["text"])
 
 
 class Received:
@@ -87,7 +87,7 @@ def _read_choices(event, received):
         message = given.get("delta") or given.get("message") or {"content": given.get("text")}
         choice.text += message.get("content") or ""
         for call in message.get("tool_calls") or ():
-            choice.arguments += call["function"].get("arguments", "")
+            choice.arguments.append(call["function"].get("arguments", ""))
             choice.call_id = call.get("id") or choice.call_id
         choice.logprobs += len(logprobs.get("content") or logprobs.get("tokens") or ())
         choice.is_finished |= given.get("finish_reason") in ("stop", "tool_calls")
@@ -100,7 +100,7 @@ def _read_message(event, received):
         received.prompt_tokens += message["usage"].get("cache_read_input_tokens") or 0
     for block in message.get("content") or [event.get("content_block", delta)]:
         choice.text += block.get("text", "")
-        choice.arguments += (
+        choice.arguments.append(
             json.dumps(block["input"]) if block.get("input") else block.get("partial_json", "")
         )
         choice.call_id = block.get("id", choice.call_id)
@@ -112,14 +112,15 @@ def _read_response(event, received):
     if event.get("type") == "response.output_text.delta":
         choice.text += event["delta"]
     elif event.get("type") == "response.function_call_arguments.delta":
-        choice.arguments += event["delta"]
+        choice.arguments.append(event["delta"])
     elif response.get("status") == "completed":
         whole = Choice(is_finished=True)
         for item in response["output"]:
             whole.text += "".join(part["text"] for part in item.get("content", ()))
-            whole.arguments += item.get("arguments", "")
+            whole.arguments.append(item.get("arguments", ""))
             whole.call_id = item.get("call_id", whole.call_id)
         assert response is event or choice.reply == whole.reply
+        whole.arguments = choice.arguments or whole.arguments
         received.choices[0], received.response_id = whole, response["id"]
         received.prompt_tokens = response["usage"]["input_tokens"]
 

@@ -29,6 +29,7 @@ _FLAGS = [
     # The emulator is slow, so it gets only the longest prompts.
     *("--graphtok-device=cuda", "--graphtok-gpu-min-bytes=7000"),
     "--graphtok-stall-seconds=3",
+    "--graphtok-merge-ms=5",  # the replies are quick, and a long call must still come in pieces
 ]
 _ROOT = Path(__file__).parents[3]
 
@@ -93,7 +94,7 @@ class Pod:
         worker = self._cluster.scripted_worker(
             self._model, script=script, record=True, kv_cache_tokens=50_000
         )
-        worker.play(Script(range(1000, 4000), tokens_per_chunk=100, chunk_delay=0.01), seed=HUGE)
+        worker.play(Script(range(1000, 4000), tokens_per_chunk=100), seed=HUGE)
         self.workers.append(worker)
         self.until(lambda: self._entries("mdc") - cards)
         (card,) = self._entries("mdc") - cards

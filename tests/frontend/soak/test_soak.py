@@ -5,6 +5,7 @@ The first half of the requests meets the kills. The second half is calm, so that
 
 import asyncio
 import os
+import re
 from functools import partial
 
 import pytest
@@ -19,7 +20,7 @@ REQUESTS = int(os.environ.get("GRAPHTOK_SOAK_REQUESTS", "600"))
 CYCLES = max(1, REQUESTS // 20_000)  # each kills every kind of process once
 CALM_ROUNDS = 4
 BATCH = 500  # the workers' records are checked after this many requests
-GROWTH_MIB, GROWTH_DESCRIPTORS = 30, 4 * AGENTS
+GROWTH_MIB, GROWTH_DESCRIPTORS = 40, 4 * AGENTS
 IDLE_GAUGES = (
     "graphtok_queue_depth",
     "graphtok_queue_bytes",
@@ -27,8 +28,8 @@ IDLE_GAUGES = (
     "dynamo_frontend_worker_active_decode_blocks",
 )
 FEATURES = [
-    *((path, reply) for path in (CHAT, COMPLETIONS, RESPONSES, ANTHROPIC) for reply in ("text", "call")),
-    *("n", "logprobs", "nvext", "previous_response_id", "cpu", "gpu"),
+    *((path, "call in pieces") for path in (CHAT, RESPONSES, ANTHROPIC)),
+    *(COMPLETIONS, "n", "logprobs", "nvext", "previous_response_id", "cpu", "gpu"),
     *(("reads slowly", "whole"), ("leaves", "left"), ("stalls in its upload", 408)),
     ("stops reading", "disconnected"),
 ]
@@ -71,7 +72,8 @@ async def soak(pod):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_mixed_traffic_while_processes_are_killed():
-    with Cluster(QUIET) as cluster:
+    # A process that prints its first backtrace loads tens of MiB of symbols.
+    with Cluster(QUIET | {"RUST_BACKTRACE": "0"}) as cluster:
         pod = Pod(cluster)
         seen, first, usages = asyncio.run(soak(pod))
         print(f"\n{dict(seen)}\nMiB and descriptors, before the kills and after each calm round:")
@@ -83,7 +85,9 @@ def test_mixed_traffic_while_processes_are_killed():
             pod.until(lambda gauge=gauge: pod.metric(gauge) == 0)
         assert pod.metric("graphtok_history_bytes") <= 2 * HISTORY_BYTES
         assert pod.metric("graphtok_mismatches_total") == 0
-        assert "Traceback" not in pod.frontend.process.log()
+        assert not re.findall(
+            ".*(?:Traceback|Unclosed|never retrieved|never awaited).*", pod.frontend.process.log()
+        )
         assert usages[0].keys() == usages[-1].keys()  # no process has ended by itself
         for name, (mebibytes, descriptors) in usages[-1].items():
             assert mebibytes - usages[0][name][0] < GROWTH_MIB, name

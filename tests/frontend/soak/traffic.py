@@ -184,7 +184,8 @@ class Traffic:
         for choice in received.choices.values():
             assert choice.is_finished and choice.reply in scripts, (choice, body)
             assert choice.logprobs == (len(scripts[choice.reply].ids) if "logprobs" in body else 0), body
-            self.seen[path, "call" if scripts[choice.reply].written else "text"] += 1
+            self.seen[path] += 1
+            self.seen[path, "call in pieces"] += sum(map(bool, choice.arguments)) > 1
         assert received.prompt_tokens == len(request.ids()), body
         self.unrecorded.add(body.get("max_tokens") or body["max_output_tokens"])
         self.seen.update(body.keys() & {"n", "logprobs", "nvext", "previous_response_id"})
