@@ -21,7 +21,7 @@ import functools
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ from .records import StoredIds, StoredTurn
 
 _DIGEST_BYTES = 16
 _MARKS_PER_SPACING = 4
-_FINEST_SPACING_BITS = range(4, 13)  # from 16 bytes in a short conversation to 4 KiB in a long one
+_FINEST_SPACING_BITS = range(4, 11)  # from 16 bytes in a short conversation to 1 KiB in a long one
 _SPACINGS_IN_A_SHORT_ONE = 7
 _BYTES_PER_TOOLSET = 800
 _SUPERSEDED = 0.75  # a conversation is replaced by a turn that shares more of it than this
@@ -141,17 +141,21 @@ class History:
             hasher.update(text[done:position])
             marks.append((position, hasher.digest(_DIGEST_BYTES)))
             done = position
-        ring, turns = self._turns, dict[bytes, StoredTurn | None]()
-        with ring.briefly_locked() as has_lock:
-            for position, digest in reversed(marks) if has_lock else ():
-                if conversation := ring.read(digest):
-                    if conversation not in turns:
-                        data = ring.read(conversation, _READ_PER_SHARED_BYTE * position + _ALWAYS_READ_BYTES)
-                        turns[conversation] = _decode(data) if data else None
-                    # The conversation may have been edited since it had this digest.
-                    if (earlier := turns[conversation]) and digest in earlier.digests:
-                        return Match(marks, earlier, position, conversation)
+        untried = reversed(marks)
+        while found := self._first_stored(untried):
+            position, digest, conversation, data = found
+            if digest in (earlier := _decode(data)).digests:  # or else it has been edited since
+                return Match(marks, earlier, position, conversation)
         return Match(marks)
+
+    def _first_stored(self, marks: Iterator[tuple[int, bytes]]) -> tuple[int, bytes, bytes, bytes] | None:
+        """Return the first mark that names a conversation, with that conversation's key and last turn."""
+        with (ring := self._turns).briefly_locked() as has_lock:
+            for position, digest in marks if has_lock else ():
+                most_bytes = _READ_PER_SHARED_BYTE * position + _ALWAYS_READ_BYTES
+                if (conversation := ring.read(digest)) and (data := ring.read(conversation, most_bytes)):
+                    return position, digest, conversation, data
+        return None
 
     def memo(
         self, match: Match, sections: Sequence[Section], tokenizer: str, cuts: Cuts | None
@@ -184,8 +188,11 @@ class History:
             data = _encode(turn)
             with self._turns.briefly_locked() as has_lock:
                 if has_lock:
-                    self._turns.replace(conversation, data, grows=True)
-                    for digest in turn.digests:
+                    # A turn that stays in its place has had its older digests written.
+                    stays = self._turns.replace(conversation, data, grows=True)
+                    for digest in {*turn.digests}.difference(
+                        earlier.digests[:-1] if earlier and stays else ()
+                    ):
                         self._turns.replace(digest, conversation)
 
     def find_tools(self, digest: bytes) -> SharedTools | None:

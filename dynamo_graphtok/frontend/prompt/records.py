@@ -1,8 +1,8 @@
 """A turn as the history stores it, in a form that any of the pod's replicas can continue.
 
 Most of a turn is its plan's literal text: the template's markup and the short messages. That is compressed
-in frames, so the next turn compresses only those that have changed. Rendered tools are only named, since
-each replica renders them for itself.
+in frames of a fixed size, and the rest after the last frame is left as it is, so most turns compress nothing.
+Rendered tools are only named, since each replica renders them for itself.
 """
 
 import re
@@ -20,18 +20,21 @@ from dynamo_graphtok.chat.rendering.dynamo.sanitizer import Marked
 from dynamo_graphtok.chat.rendering.ranges.body import MARK, SharedText
 from dynamo_graphtok.chat.rendering.resume.loops import LoopTrace
 from dynamo_graphtok.tokenizer.cache.memo import Bookmark
+from dynamo_graphtok.tokenizer.cache.overlap import common_start
 from dynamo_graphtok.tokenizer.spans import Section
 
 from .transcript import Outline
 
-_FRAME_BYTES = 32 << 10
-_COMPRESSOR, _DECOMPRESSOR = zstandard.ZstdCompressor(1), zstandard.ZstdDecompressor()
+_FRAME_BYTES = 16 << 10
+_LEVEL = -1  # a fifth larger than at level 1, and read a third sooner
+_COMPRESSOR, _DECOMPRESSOR = zstandard.ZstdCompressor(_LEVEL), zstandard.ZstdDecompressor()
 _NOT_RENDERED = Section(b"", b"", -1, 0)  # tools that this replica lacks. No section counts as equal to it.
 _pickled_texts = re.compile(MARK.encode(errors="surrogatepass") + rb"(-[0-9]+)").findall
 
 
 class _PackedSection(Struct, array_like=True, gc=False):
     frames: list[bytes]
+    rest: bytes
     table: bytes
     size: int
     reach: int
@@ -123,17 +126,15 @@ class StoredPlan(NamedTuple):
 def _unpacked(packed: _PackedSection | str, texts: Mapping[int, SharedText]) -> Section:
     if isinstance(packed, str):
         return text.section if (text := texts.get(int(packed))) else _NOT_RENDERED
-    literals = b"".join(map(_DECOMPRESSOR.decompress, packed.frames))
+    literals = b"".join([*map(_DECOMPRESSOR.decompress, packed.frames), packed.rest])
     return Section(literals, packed.table, packed.size, packed.reach)
 
 
 def _packed(section: Section, old: Section, old_packed: _PackedSection | str) -> _PackedSection:
-    text, frames = memoryview(section.literals), []
-    kept = [] if isinstance(old_packed, str) else old_packed.frames
-    for index, start in enumerate(range(0, len(text), _FRAME_BYTES)):
-        part = text[start : start + _FRAME_BYTES]
-        is_same = len(part) == min(len(old.literals) - start, _FRAME_BYTES) and index < len(kept)
-        frames.append(
-            kept[index] if is_same and old.literals.startswith(part, start) else _COMPRESSOR.compress(part)
-        )
-    return _PackedSection(frames, section.table, section.size, section.reach)
+    text, frames = section.literals, []
+    starts = range(0, len(text) - _FRAME_BYTES + 1, _FRAME_BYTES)
+    if starts and not isinstance(old_packed, str):
+        frames = old_packed.frames[: common_start(old.literals, text) // _FRAME_BYTES]
+    frames += [_COMPRESSOR.compress(text[start : start + _FRAME_BYTES]) for start in starts[len(frames) :]]
+    rest = text[len(frames) * _FRAME_BYTES :]
+    return _PackedSection(frames, rest, section.table, section.size, section.reach)

@@ -55,7 +55,8 @@ NO_OUTLINE = Outline(array("I"), array("I"), array("I", [0]), array("I", [0]), [
 
 
 def _first_with_media(messages: list[Message], start: int) -> list[int]:
-    for index, parts in enumerate(map(dict.get, messages[start:], repeat("content")), start):
+    contents = [*map(dict.get, messages[start:], repeat("content"))]
+    for index, parts in enumerate(contents, start) if list in map(type, contents) else ():
         if type(parts) is list and any(part["type"] != "text" for part in parts):
             return [index]
     return []
@@ -80,22 +81,27 @@ class Transcript(Sequence[Message]):
             outline
         )
         self.shared, opening = first_messages[-1], len(first_messages) == 1
-        starts.extend(excerpt.starts)
-        ends.extend(excerpt.ends)
-        elements = [source[start:end] for start, end in zip(excerpt.starts, excerpt.ends, strict=True)]
-        element_count = first_elements[-1]
+        starts.fromlist(excerpt.starts)
+        ends.fromlist(excerpt.ends)
+        elements = [*map(source.__getitem__, map(slice, excerpt.starts, excerpt.ends))]
         messages: list[Any] = [None] * self.shared
         added, files = excerpt.request.added_tools, excerpt.request.left_out_files
         added[:], files[:] = [tools for _, tools in added_tools], [kind for _, kind in left_out]
-        for taken, converted in convert(elements, opening=opening):
-            if added and len(added) > len(added_tools):
-                added_tools += [(len(first_messages) - 1, tools) for tools in added[len(added_tools) :]]
-            if files and len(files) > len(left_out):
-                left_out += [(len(first_messages) - 1, kind) for kind in files[len(left_out) :]]
-            element_count += taken
-            messages += converted
-            first_elements.append(element_count)
-            first_messages.append(len(messages))
+        # Appending to an array costs several times as much as to a list.
+        element_ends, message_ends, element_count = list[int](), list[int](), first_elements[-1]
+        try:
+            for taken, converted in convert(elements, opening=opening):
+                if added or files:
+                    group = len(first_messages) + len(message_ends) - 1
+                    added_tools += [(group, tools) for tools in added[len(added_tools) :]]
+                    left_out += [(group, kind) for kind in files[len(left_out) :]]
+                element_count += taken
+                messages += converted
+                element_ends.append(element_count)
+                message_ends.append(len(messages))
+        finally:  # an error is told by the last element that was read
+            first_elements.fromlist(element_ends)
+        first_messages.fromlist(message_ends)
         self._messages = messages
         if not first_media:
             first_media += _first_with_media(messages, self.shared)

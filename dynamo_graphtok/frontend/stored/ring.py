@@ -124,17 +124,22 @@ class SharedRing:
         start = position % self._words[_SIZE] + _HEADER.size
         return bytes(self._ring[start : start + size]) if size <= most_bytes else b""
 
-    def replace(self, key: bytes, *parts: bytes, grows: bool = False) -> None:
-        """Make the parts, joined, the key's value. A process that dies here leaves the key with no value."""
+    def replace(self, key: bytes, *parts: bytes, grows: bool = False) -> bool:
+        """Make the parts, joined, the key's value, and tell whether it could stay where it was.
+
+        A process that dies here leaves the key with its old value or with none.
+        """
         (position, room, _), size = self._find(key), sum(map(len, parts))
         if size <= room and self._renew(position):
             self._write(position, parts)
-        elif size <= self.most_bytes:
+            return True
+        if size <= self.most_bytes:
             new = self._append(key, parts, size + size // _SPARE_SHARE if grows else size)
             if grows:
                 self._words[self._counter(self._sector(new))] += 1
                 if position and self._words[old := self._counter(self._sector(position))]:
                     self._words[old] -= 1
+        return False
 
     def shrink(self, size: int) -> None:
         """If the memory is larger than `size`, empty the ring and give the rest back."""

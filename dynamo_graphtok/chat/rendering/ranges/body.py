@@ -41,12 +41,26 @@ TOKEN_MARKS = OPENING.decode(errors="surrogateescape"), CLOSING.decode(errors="s
 
 _decode_text = msgspec.json.Decoder(str).decode
 
-# A `Raw` does not say where it lies, but the buffer protocol does. A `Py_buffer` begins with the address.
-_PyBuffer = ctypes.c_size_t * 16  # more room than one needs
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+# These have no declared arguments, which would double the time of a call.
+_get_buffer, _release_buffer = ctypes.pythonapi["PyObject_GetBuffer"], ctypes.pythonapi["PyBuffer_Release"]
+_release_buffer.restype = None
+_PyBuffer, _PyObject = ctypes.c_size_t * 16, ctypes.py_object  # more room than a `Py_buffer` needs
+
+
+class _Locator:
+    """A `Raw` does not say where it lies, but the buffer protocol does. For one thread at a time."""
+
+    __slots__ = ("_buffer", "_pointer")
+
+    def __init__(self) -> None:
+        self._buffer = _PyBuffer()
+        self._pointer = ctypes.byref(self._buffer)
+
+    def address(self, data: bytes | bytearray | memoryview | msgspec.Raw) -> int:
+        _get_buffer(_PyObject(data), self._pointer, 0)
+        address = self._buffer[0]  # a `Py_buffer` begins with it
+        _release_buffer(self._pointer)
+        return address
 
 
 class SharedText(NamedTuple):
@@ -71,25 +85,27 @@ class Body:
         True
     """
 
-    __slots__ = ("_address", "_room", "_texts", "data", "origin", "shared", "view")
+    __slots__ = ("_address", "_locator", "_room", "_texts", "data", "origin", "shared", "view")
 
     def __init__(self, data: bytes | bytearray | memoryview, origin: int = 0) -> None:
         self.data, self.origin = data, origin
         self.view = memoryview(data)[origin:]
         self.shared: Mapping[int, SharedText] = {}
-        self._address = _address(data) + origin
+        self._locator = _Locator()
+        self._address = self._locator.address(data) + origin
         self._room = min(len(self.view), VERBATIM)
         self._texts: dict[str, str] = {}
 
     @staticmethod
     def offset(data: bytes | bytearray | memoryview, raw: msgspec.Raw) -> int:
         """Return where `raw`, which was decoded from `data`, starts in it."""
-        return _address(raw) - _address(data)
+        locator = _Locator()
+        return locator.address(raw) - locator.address(data)
 
     def text(self, raw: msgspec.Raw) -> str:
         """Return a JSON string's text, or a placeholder for it. Raises `msgspec.ValidationError`."""
         if (size := len(raw) - 2) >= SHORTEST_RANGE and type(raw) is msgspec.Raw:
-            start = _address(raw) - self._address + 1
+            start = self._locator.address(raw) - self._address + 1
             if 0 < start < self._room - size and self.view[start - 1] == 0x22:
                 return f"\ud800{start << START_SHIFT | start + size}\ud800"
         return _decode_text(raw)
@@ -129,13 +145,6 @@ class Body:
 
 
 CURRENT: ContextVar[Body | None] = ContextVar("body", default=None)  # that of the rendering under way
-
-
-def _address(data: bytes | bytearray | memoryview | msgspec.Raw) -> int:
-    _get_buffer(data, buffer := _PyBuffer(), 0)
-    address = buffer[0]
-    _release_buffer(buffer)
-    return address
 
 
 def _spell_marks(error: Any) -> tuple[bytes, int]:

@@ -128,11 +128,12 @@ def _part(part: _Part, role: str, text: ReadText, files: list[str]) -> dict[str,
 
 def _assistant_message(given: _Message[Any, Any, Any], content: Any, text: ReadText) -> Message:
     message: Message = {"role": "assistant"} if content is None else {"role": "assistant", "content": content}
-    for reasoning in (given.reasoning, given.reasoning_content):
-        if type(reasoning) is Raw:
-            reasoning = _reasoning(reasoning, text)
-        if reasoning is not None:
-            message["reasoning_content"] = reasoning
+    if given.reasoning is not None or given.reasoning_content is not None:
+        for reasoning in (given.reasoning, given.reasoning_content):
+            if type(reasoning) is Raw:
+                reasoning = _reasoning(reasoning, text)
+            if reasoning is not None:
+                message["reasoning_content"] = reasoning
     if given.refusal is not None:
         message["refusal"] = given.refusal
     if given.name is not None:
@@ -140,7 +141,9 @@ def _assistant_message(given: _Message[Any, Any, Any], content: Any, text: ReadT
     if given.tool_calls is not None:
         calls = message["tool_calls"] = []
         for call in given.tool_calls:
-            function = {"name": call.function.name, "arguments": _arguments(call.function.arguments, text)}
+            if type(arguments := call.function.arguments) is Raw:
+                arguments = _arguments(arguments, text)
+            function = {"name": call.function.name, "arguments": arguments}
             calls.append({"id": call.id, "type": "function", "function": function})
     if (old := given.function_call) and not given.tool_calls:
         message["tool_calls"] = [past_call(old.name, old.name, _arguments(old.arguments, text))]

@@ -81,20 +81,22 @@ def read_items(
     reasoning: list[str] = []
     calls: list[dict[str, Any]] = []
     for item in map(_item, elements):
-        if is_reference(item):
-            raise RefersToStore
-        kind = item.type = item.type or "message"
+        if not (kind := item.type) or kind == "item_reference":
+            if is_reference(item):
+                raise RefersToStore
+            kind = item.type = "message"
         if kind in _CALLS:
             calls.append(_call(item, text, origins))
-            reasoning.append("\n".join(thoughts))
-            thoughts = []
+            reasoning.append("\n".join(thoughts) if thoughts else "")
+            thoughts.clear()
         elif kind == "reasoning":
             thoughts += _thoughts(item, text)
         elif kind == "message" and item.role == "assistant":
             content.append(_joined(item.content, text))
         else:
             if count:
-                yield count, [_assistant(content, [*reasoning, "\n".join(thoughts)], calls)]
+                reasoning.append("\n".join(thoughts))
+                yield count, [_assistant(content, reasoning, calls)]
                 count, content, thoughts, reasoning, calls = 0, [], [], [], []
             if kind in _OUTPUTS:
                 if item.call_id is None:
@@ -136,7 +138,7 @@ def _thoughts(item: _Item, text: ReadText) -> list[str]:
 
 
 def _assistant(content: list[str], reasoning: list[str], calls: list[dict[str, Any]]) -> Message:
-    message = assistant_message("\n".join(filter(None, content)), reasoning, calls)
+    message = assistant_message("\n".join(filter(None, content)) if content else "", reasoning, calls)
     return message if calls else {"role": "assistant", "content": "", **message}
 
 
@@ -211,7 +213,11 @@ def _attachment(part: _ItemPart, text: ReadText, files: list[str]) -> Any:
 
 
 def _joined(content: Raw, text: ReadText) -> str:
-    return text(content) if memoryview(content)[0] == QUOTE else "\n".join(_texts(_parts(content), text))
+    if memoryview(content)[0] == QUOTE:
+        return text(content)
+    if len(parts := _parts(content)) == 1 and parts[0].type in _TEXT_PARTS:
+        return text(parts[0].text)
+    return "\n".join(_texts(parts, text))
 
 
 def _texts(parts: list[_ItemPart], text: ReadText) -> list[str]:
