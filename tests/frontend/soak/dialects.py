@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 
+from tests.chat.rendering.cases import says
 from tests.frontend.soak.conversations import Reply
 from tests.support.pair import ANTHROPIC, CHAT, RESPONSES
 
@@ -31,18 +32,14 @@ class Received:
         self.prompt_tokens = self.response_id = None
 
 
-def _says(role, content):
-    return {"role": role, "content": content}
-
-
 def _arguments(reply):
     return json.dumps({"text": reply.written})
 
 
 def chat_request(conversation):
-    messages = [_says("system", conversation.manual), _says("user", conversation.question)]
+    messages = [says("system", conversation.manual), says("user", conversation.question)]
     for reply, heard, call_id in conversation.exchanges:
-        messages += [said := _says("assistant", reply.text), answer := _says("user", heard)]
+        messages += [said := says("assistant", reply.text), answer := says("user", heard)]
         if reply.written:
             function = {"name": "write", "arguments": _arguments(reply)}
             said["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
@@ -51,7 +48,7 @@ def chat_request(conversation):
 
 
 def messages_request(conversation):
-    messages = [_says("user", conversation.question)]
+    messages = [says("user", conversation.question)]
     for reply, heard, call_id in conversation.exchanges:
         said = [{"type": "text", "text": reply.text}]
         if reply.written:
@@ -59,22 +56,22 @@ def messages_request(conversation):
                 {"type": "tool_use", "id": call_id, "name": "write", "input": {"text": reply.written}}
             )
             heard = [{"type": "tool_result", "tool_use_id": call_id, "content": heard}]
-        messages += [_says("assistant", said), _says("user", heard)]
+        messages += [says("assistant", said), says("user", heard)]
     tools = [{"name": "write", "input_schema": _SCHEMA}]
     return {"system": conversation.manual, "messages": messages, "tools": tools}
 
 
 def responses_request(conversation, previous=None):
     """`previous` is the id of the stored response that gave the conversation's last reply."""
-    items = [_says("user", conversation.question)]
+    items = [says("user", conversation.question)]
     for reply, heard, call_id in conversation.exchanges:
-        items.append(_says("assistant", reply.text))
+        items.append(says("assistant", reply.text))
         if reply.written:
             call = {"call_id": call_id, "name": "write", "arguments": _arguments(reply)}
             items.append({"type": "function_call", **call})
             items.append({"type": "function_call_output", "call_id": call_id, "output": heard})
         else:
-            items.append(_says("user", heard))
+            items.append(says("user", heard))
     fields = {"input": items[-1:], "previous_response_id": previous} if previous else {"input": items}
     return {"instructions": conversation.manual, "tools": [{"type": "function", **_TOOL}], **fields}
 

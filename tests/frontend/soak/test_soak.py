@@ -21,6 +21,7 @@ CYCLES = max(1, REQUESTS // 20_000)  # each kills every kind of process once
 CALM_ROUNDS = 4
 BATCH = 500  # the workers' records are checked after this many requests
 GROWTH_MIB, GROWTH_DESCRIPTORS = 40, 4 * AGENTS
+SLIPS = re.compile("Traceback|Unclosed|never retrieved|never awaited")  # in the log
 IDLE_GAUGES = (
     "graphtok_queue_depth",
     "graphtok_queue_bytes",
@@ -44,6 +45,7 @@ async def send(pod, traffic, count, on_third=None):
             traffic.check_prompts(worker.requests())
             worker.forget()
         assert not traffic.unrecorded
+    print(f"{traffic.sent} requests and {len(traffic.outages)} kills so far")
 
 
 async def soak(pod):
@@ -76,7 +78,7 @@ def test_mixed_traffic_while_processes_are_killed():
     with Cluster(QUIET | {"RUST_BACKTRACE": "0"}) as cluster:
         pod = Pod(cluster)
         seen, first, usages = asyncio.run(soak(pod))
-        print(f"\n{dict(seen)}\nMiB and descriptors, before the kills and after each calm round:")
+        print(f"\n{dict(+seen)}\nMiB and descriptors, before the kills and after each calm round:")
         for name in usages[-1]:
             print(name, first.get(name), *(usage.get(name) for usage in usages))
 
@@ -85,9 +87,7 @@ def test_mixed_traffic_while_processes_are_killed():
             pod.until(lambda gauge=gauge: pod.metric(gauge) == 0)
         assert pod.metric("graphtok_history_bytes") <= 2 * HISTORY_BYTES
         assert pod.metric("graphtok_mismatches_total") == 0
-        assert not re.findall(
-            ".*(?:Traceback|Unclosed|never retrieved|never awaited).*", pod.frontend.process.log()
-        )
+        assert not [*filter(SLIPS.search, pod.frontend.process.log().splitlines())]
         assert usages[0].keys() == usages[-1].keys()  # no process has ended by itself
         for name, (mebibytes, descriptors) in usages[-1].items():
             assert mebibytes - usages[0][name][0] < GROWTH_MIB, name
