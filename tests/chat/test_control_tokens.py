@@ -21,7 +21,7 @@ from dynamo_graphtok.chat.rendering.transformers import TRANSFORMERS
 from dynamo_graphtok.frontend.apis.chat import CHAT
 from dynamo_graphtok.frontend.compat.switches import Switches
 from dynamo_graphtok.frontend.prompt.history import History
-from dynamo_graphtok.frontend.prompt.turn import RenderOptions, Turn, plain_prompt
+from dynamo_graphtok.frontend.prompt.turn import SHORTEST_KEPT, RenderOptions, Turn, plain_prompt
 from dynamo_graphtok.tokenizer.verifier.sample import LiveSample, Verdict
 from tests.chat.rendering.cases import ANSWER, ASK, calls, parts, result, says, tool, with_parsed_arguments
 from tests.support.families import FAMILIES, MORE_FAMILIES, folder
@@ -85,6 +85,7 @@ class Frontend:
         """`messages` may be their JSON. The turn and the prompt are kept."""
         written = messages if isinstance(messages, str) else json.dumps(messages)
         self.body = f'{{"model":"m","tools":{json.dumps(tools)},"messages":{written}}}'.encode()
+        self.body = self.body.rjust(SHORTEST_KEPT)
         self.turn = Turn(CHAT, self.body, (), self.history, Switches())
         self.turn.read_messages()
         self.prompt = asyncio.run(self.turn.tokenize(self.template, self.tokenizer, RenderOptions(arguments)))

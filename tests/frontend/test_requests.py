@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from dynamo_graphtok.frontend.prompt.turn import SHORTEST_KEPT
 from dynamo_graphtok.local import Cluster, Model
 from tests.chat.rendering.cases import ASK, CONVERSATIONS, TEMPLATES, TOOLS, calls, evolving, result, says
 from tests.frontend import cases
@@ -100,11 +101,14 @@ def test_headers(pair, headers):
             pair.same({"model": "qwen3", **body}, path, headers)
 
 
+LONG_ENOUGH = {"metadata": {"padding": "x" * SHORTEST_KEPT}}  # for the history
+
+
 @pytest.mark.parametrize("model", ["qwen3", "everything", "parts", "xml_calls", "deepseek_v32"])
 def test_later_turns_reuse_earlier_ones(pair, model):
     as_stock = {"chat_template_kwargs": {"sanitize_control_tokens": False}}
     for messages in evolving(seed=model, steps=30):
-        pair.same({"model": model, "messages": messages, "tools": TOOLS, **as_stock})
+        pair.same({**LONG_ENOUGH, "model": model, "messages": messages, "tools": TOOLS, **as_stock})
     assert metric(pair.ours, "graphtok_messages_total", model=model, known="true") > 30
 
 
@@ -112,7 +116,7 @@ def test_later_turns_of_anthropic_messages(pair):
     known, messages = metric(pair.ours, "graphtok_messages_total", known="true"), [ASK]
     for turn in range(5):
         messages = [*messages, says("assistant", f"<think>{turn}</think>."), says("user", f"And {turn}?")]
-        pair.same({"model": "qwen3", "max_tokens": 5, "messages": messages}, ANTHROPIC)
+        pair.same({**LONG_ENOUGH, "model": "qwen3", "max_tokens": 5, "messages": messages}, ANTHROPIC)
     assert metric(pair.ours, "graphtok_messages_total", known="true") >= known + 15
 
 

@@ -11,7 +11,6 @@ from dynamo_graphtok.chat.rendering import Body, ChatTemplate
 from dynamo_graphtok.chat.replies import ReplyFormat
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
-from dynamo_graphtok.tokenizer.cache.repair import MIN_TEXT_BYTES
 from dynamo_graphtok.tokenizer.spans import SectionWriter, Spans
 
 from ..apis.checks import callable_tools, check_settings, invalid
@@ -28,7 +27,7 @@ from .aside import patiently
 from .history import History, Match
 from .oversize import check_start
 from .records import StoredPlan, StoredTurn
-from .turn import RenderOptions, TokenizedPrompt, Turn
+from .turn import SHORTEST_KEPT, RenderOptions, TokenizedPrompt, Turn
 
 _TAIL_TOKENS = 64
 
@@ -126,7 +125,7 @@ class Preprocessor:
         section, match = SectionWriter(), Match([])
         section.string(0, size)
         spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
-        if size >= MIN_TEXT_BYTES and not tokenizer.engines.takes_gpu(size):
+        if size >= SHORTEST_KEPT and not tokenizer.engines.takes_gpu(size):
             match = history.find(key, spans.source())
         plan = StoredPlan.of(match.earlier, {})
         try:

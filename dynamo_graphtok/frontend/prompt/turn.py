@@ -34,6 +34,7 @@ from .transcript import NO_OUTLINE, Outline, Transcript
 _SALTS = re.compile(rb'"cache_salt"\s*:\s*"([^"\\]*)"').findall
 _SALT_SEARCH_BYTES = 2048
 _TAIL_BYTES = 256
+SHORTEST_KEPT = 16 << 10  # a shorter body is parsed and encoded in less time than the history takes
 
 
 @functools.cache
@@ -152,8 +153,9 @@ class Turn:
 
     def _resume(self, namespace: Hashable, origin: int) -> None:
         """Search the history, and decode the body without the elements that it has."""
-        self._key = self._history.key(namespace)
-        self._match: Match = self._history.find(self._key, memoryview(self._body)[origin:])
+        self._key, self._match = self._history.key(namespace), Match([])
+        if len(self._body) >= SHORTEST_KEPT:
+            self._match = self._history.find(self._key, memoryview(self._body)[origin:])
         self._decode(origin, self._match.earlier)
 
     def _decode(self, origin: int, earlier: StoredTurn | None) -> None:
@@ -255,6 +257,7 @@ class Turn:
         messages, earlier, tools = self.messages, self._earlier, self._tools
         start, history, texts = time.perf_counter(), self._history, tools[-1].rendered.texts
         plan = StoredPlan.of(earlier, texts)
+        resumed = earlier.rendering.unpacked(plan.sections, texts) if earlier and earlier.rendering else None
         render = functools.partial(
             template.render,
             messages,
@@ -265,9 +268,7 @@ class Turn:
             response_format=options.response_format,
             tool_choice=options.tool_choice,
             body=self._text,
-            earlier=earlier.rendering.unpacked(plan.sections, texts)
-            if earlier and earlier.rendering
-            else None,
+            earlier=resumed,
             shared=messages.shared,
         )
         rendering = await patiently(render)
@@ -275,13 +276,12 @@ class Turn:
         plainly = functools.partial(plain_prompt, self._api, self._switches, template, options)
         if not (is_trusted := tokenizer.trusts_spans):  # the shadow verifier has found a plan that was wrong
             spans, earlier = Spans(b"", [Section.of(await parsed(plainly, self._body))], marked=True), None
+        memo = history.memo(self._match, plan.sections, checksum, tokenizer.cuts) if earlier else None
         try:
             await check_start(spans, tokenizer, limit)
             ids, encoded, memo = await tokenizer.encode_spans_async(
                 spans,
-                earlier=history.memo(self._match, plan.sections, checksum, tokenizer.cuts)
-                if earlier
-                else None,
+                earlier=memo,
                 known=self._match.length if earlier else 0,
                 recompute=None if template.reads_clock else plainly,
             )
@@ -291,9 +291,8 @@ class Turn:
         await patiently(lambda: [each.rendered.nbytes for each in tools])  # it walks them, the first time
         history.keep_tools(tools)
         if is_trusted and self._match.marks and (outline := messages.outline).ends:
+            sections = plan.next(rendering.sections, texts.copy())
             packed = PackedOutline.of(outline), PackedRendering.of(rendering)
-            turn = StoredTurn(
-                plan.next(rendering.sections, texts.copy()), outline.ends[-1], self._owner, *packed
-            )
+            turn = StoredTurn(sections, outline.ends[-1], self._owner, *packed)
             history.add(self._match, turn, memo, checksum)
         return TokenizedPrompt(ids, tail, encoded, seconds)

@@ -13,6 +13,7 @@ import atheris
 
 with atheris.instrument_imports(include=["dynamo_graphtok.frontend"]):
     from dynamo_graphtok.frontend.prompt import excerpt
+    from dynamo_graphtok.frontend.prompt import turn as turns
     from dynamo_graphtok.frontend.prompt.history import History
     from dynamo_graphtok.frontend.prompt.turn import RenderOptions, Turn, plain_prompt
 
@@ -22,7 +23,7 @@ from dynamo_graphtok.frontend.compat.switches import Switches
 from tests.chat.rendering.cases import evolving, template_of
 from tests.frontend.prompt.test_turn import APIS, LAYOUTS, compiled
 
-excerpt._SEARCH_FROM_BYTES = 200
+excerpt._SEARCH_FROM_BYTES, turns.SHORTEST_KEPT = 200, 0
 TEMPLATE = compiled(template_of("qwen3"))
 PIECES = [
     *(bytes([byte]) for byte in b'{}[],:"\\ \n0\xff'),

@@ -131,6 +131,11 @@ def test_a_conversation_is_held_once_however_many_turns_it_has():
     assert replicas[0].size < 4 * size  # it has outgrown its room a few times
 
 
+def test_a_short_request_leaves_the_history_alone():
+    serve(history := History(MIB, MIB), {"messages": LONG[:20]})
+    assert (history.conversations, history.memo_size) == (0, 0)
+
+
 def test_a_replica_keeps_only_its_share_of_tools():
     history = History(200 << 10, 0)
     for number in range(40):
@@ -153,7 +158,7 @@ def test_shrinking_gives_memory_back_and_the_other_replicas_go_on():
 
 def test_requests_go_on_while_a_stopped_replica_holds_the_lock(monkeypatch):
     history, waits, lock = History(MIB, MIB), [], fcntl.lockf
-    ids = serve(history, {"messages": LONG})[1]
+    ids = serve(history, {"messages": LONG * 8})[1]
 
     def refuse(descriptor, command):
         if command != fcntl.LOCK_UN:
@@ -162,7 +167,7 @@ def test_requests_go_on_while_a_stopped_replica_holds_the_lock(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(fcntl, "lockf", refuse)
-        assert serve(history, {"messages": LONG}) == (0, ids)
+        assert serve(history, {"messages": LONG * 8}) == (0, ids)
         patch.setattr(time, "sleep", waits.append)
-        assert (serve(history, {"messages": LONG}), waits) == ((0, ids), [])
-    assert serve(history, {"messages": LONG})[0] > 0
+        assert (serve(history, {"messages": LONG * 8}), waits) == ((0, ids), [])
+    assert serve(history, {"messages": LONG * 8})[0] > 0

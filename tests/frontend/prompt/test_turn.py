@@ -42,6 +42,11 @@ LONG = [says("user", f"Step {number}: read the file, and then edit it.") for num
 LAYOUTS = [{}, {"indent": 2}, {"separators": (",", ":"), "ensure_ascii": False}]
 
 
+@pytest.fixture(autouse=True)
+def short_bodies_are_kept(monkeypatch):
+    monkeypatch.setattr("dynamo_graphtok.frontend.prompt.turn.SHORTEST_KEPT", 0)
+
+
 @functools.cache
 def tokenizer():
     return Tokenizer.from_pretrained(folder("smollm2"), "cpu", cache_bytes=0)

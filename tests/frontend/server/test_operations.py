@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from dynamo_graphtok.frontend.prompt.turn import SHORTEST_KEPT
 from dynamo_graphtok.local import Cluster, Frontend, Model, Script, free_ports
 from tests.chat.rendering.cases import says
 from tests.support.families import expected, folder
@@ -114,7 +115,9 @@ def test_the_queue_is_bounded_by_the_bytes_that_wait(rig):
 
 
 def body_with(field):
-    return b'{"model": "smollm2", "messages": [{"role": "user", "content": "a"}, %s]}' % field
+    """White space makes it long enough for the history."""
+    messages = b'"messages": [{"role": "user", "content": "a"}, %s]' % field
+    return b'{"model": "smollm2", %s%s}' % (b" " * SHORTEST_KEPT, messages)
 
 
 @pytest.mark.parametrize(
