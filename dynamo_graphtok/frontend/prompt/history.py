@@ -7,8 +7,9 @@ its list of messages. They are taken at a few positions, close together near the
     turn 2   |-------|-------|-------|---|---|-|-|-|.
                                          ^ the last position that both have
 
-The further a turn has grown, the earlier that position is, so the work that is redone is in proportion to
-what is new. An edit or a moved `cache_control` mark costs only what follows the last position before it.
+The further a turn has grown, or the more fields follow its list, the earlier that position is. So a stored
+turn also has digests at its own last positions, and the text is then compared with those. An edit or a moved
+`cache_control` mark costs only what follows the last position before it.
 The key is a secret of the pod, so no client can make two texts collide.
 
 The history lies in two `SharedRing`s. In one, each digest names a conversation, and each conversation has its
@@ -16,7 +17,6 @@ last turn (`records.py`). The other has the conversations' ids. Parsed tools are
 replica has its own.
 """
 
-import contextlib
 import functools
 import os
 import weakref
@@ -49,10 +49,17 @@ _READ_PER_SHARED_BYTE, _ALWAYS_READ_BYTES = 16, 16 << 10  # a larger turn costs 
 _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(StoredTurn).decode
 
 
+class Mark(NamedTuple):
+    position: int
+    digest: bytes  # of the text before that position
+    hasher: blake3  # which has read that far
+
+
 class Match(NamedTuple):
     """What a search found."""
 
-    marks: list[tuple[int, bytes]]  # the searched text's positions, with their digests
+    text: memoryview = memoryview(b"")
+    marks: Sequence[Mark] = ()
     earlier: StoredTurn | None = None
     length: int = 0  # the bytes that the text is known to share with `earlier`
     conversation: bytes = b""  # the key that `earlier` is stored under
@@ -67,6 +74,15 @@ class SharedTools:
     rendered: Tools
     tag: TagMemo
     nbytes: int = 0
+
+
+def _marks(text: memoryview, start: Mark, positions: Iterable[int]) -> Iterator[Mark]:
+    """Read on from `start`, and yield a mark at each of the later positions."""
+    done, _, hasher = start
+    for position in positions:
+        if done < position <= len(text):
+            hasher, done = hasher.copy().update(text[done:position]), position
+            yield Mark(position, hasher.digest(_DIGEST_BYTES), hasher)
 
 
 def _positions(length: int) -> list[int]:
@@ -136,25 +152,27 @@ class History:
 
     def find(self, key: bytes, text: memoryview) -> Match:
         """Search for the conversation that `text`, a body from its first message on, shares most with."""
-        hasher, done, marks = blake3(key=key), 0, []
-        for position in _positions(len(text)) if self._capacity else ():
-            hasher.update(text[done:position])
-            marks.append((position, hasher.digest(_DIGEST_BYTES)))
-            done = position
+        marks = [
+            *_marks(text, Mark(0, b"", blake3(key=key)), _positions(len(text)) if self._capacity else ())
+        ]
         untried = reversed(marks)
         while found := self._first_stored(untried):
-            position, digest, conversation, data = found
-            if digest in (earlier := _decode(data)).digests:  # or else it has been edited since
-                return Match(marks, earlier, position, conversation)
-        return Match(marks)
+            shared, conversation, data = found
+            if shared.digest in (earlier := _decode(data)).digests:  # or else it has been edited since
+                for mark in _marks(text, shared, earlier.last_marks):
+                    if mark.digest != earlier.last_marks[mark.position]:
+                        break
+                    shared = mark
+                return Match(text, marks, earlier, shared.position, conversation)
+        return Match(text, marks)
 
-    def _first_stored(self, marks: Iterator[tuple[int, bytes]]) -> tuple[int, bytes, bytes, bytes] | None:
+    def _first_stored(self, marks: Iterator[Mark]) -> tuple[Mark, bytes, bytes] | None:
         """Return the first mark that names a conversation, with that conversation's key and last turn."""
         with (ring := self._turns).briefly_locked() as has_lock:
-            for position, digest in marks if has_lock else ():
-                most_bytes = _READ_PER_SHARED_BYTE * position + _ALWAYS_READ_BYTES
-                if (conversation := ring.read(digest)) and (data := ring.read(conversation, most_bytes)):
-                    return position, digest, conversation, data
+            for mark in marks if has_lock else ():
+                most_bytes = _READ_PER_SHARED_BYTE * mark.position + _ALWAYS_READ_BYTES
+                if (conversation := ring.read(mark.digest)) and (data := ring.read(conversation, most_bytes)):
+                    return mark, conversation, data
         return None
 
     def memo(
@@ -169,31 +187,29 @@ class History:
 
     def add(self, match: Match, turn: StoredTurn, memo: Memo | None, tokenizer: str) -> None:
         """Keep the turn for which `match` was found, and the ids that `tokenizer` made of it."""
-        turn.digests = [digest for position, digest in match.marks if position <= turn.length]
-        if not turn.digests:
+        if not (marks := [mark for mark in match.marks if mark.position <= turn.length]):
             return
+        last_marks = _marks(match.text, marks[-1], [*_positions(turn.length), turn.length])
+        turn.digests = [mark.digest for mark in marks]
+        turn.last_marks = {mark.position: mark.digest for mark in last_marks}
         earlier, conversation = match.earlier, match.conversation
-        if not earlier or (
-            match.length <= _SUPERSEDED * earlier.length and earlier.digests[-1] != turn.digests[-1]
-        ):
+        if not earlier or match.length <= _SUPERSEDED * earlier.length:
             conversation = os.urandom(_DIGEST_BYTES)
         if memo and self._memo_capacity:
             turn.ids = StoredIds(tokenizer, os.urandom(_DIGEST_BYTES), memo.bookmarks)
             with self._ids.briefly_locked() as has_lock:
                 if has_lock:
                     self._ids.replace(conversation, memo.ids, turn.ids.seal, grows=True)
-        with contextlib.suppress(
-            OverflowError
-        ):  # a loop compared its index with a huge number of the client's
+        try:
             data = _encode(turn)
-            with self._turns.briefly_locked() as has_lock:
-                if has_lock:
-                    # A turn that stays in its place has had its older digests written.
-                    stays = self._turns.replace(conversation, data, grows=True)
-                    for digest in {*turn.digests}.difference(
-                        earlier.digests[:-1] if earlier and stays else ()
-                    ):
-                        self._turns.replace(digest, conversation)
+        except OverflowError:  # a loop compared its index with a huge number of the client's
+            return
+        with self._turns.briefly_locked() as has_lock:
+            if has_lock:
+                stays = self._turns.replace(conversation, data, grows=True)
+                written = earlier.digests[:-1] if earlier and stays else ()  # since it was put in that place
+                for digest in {*turn.digests}.difference(written):
+                    self._turns.replace(digest, conversation)
 
     def find_tools(self, digest: bytes) -> SharedTools | None:
         return self._tools.get(digest)

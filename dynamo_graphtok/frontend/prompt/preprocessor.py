@@ -122,7 +122,7 @@ class Preprocessor:
     ) -> TokenizedPrompt:
         """Tokenize a JSON string where it lies in the body. The CPU reuses an earlier prompt's ids."""
         tokenizer, checksum, size = self.tokenizer, self.card.tokenizer_checksum, len(text) - 2
-        section, match = SectionWriter(), Match([])
+        section, match = SectionWriter(), Match()
         section.string(0, size)
         spans = Spans(body, [section.finish()], Body.offset(body, text) + 1)
         if size >= SHORTEST_KEPT and not tokenizer.engines.takes_gpu(size):

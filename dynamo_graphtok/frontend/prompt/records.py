@@ -100,7 +100,8 @@ class StoredTurn(Struct, array_like=True, gc=False):
     outline: PackedOutline | None = None
     rendering: PackedRendering | None = None
     ids: StoredIds | None = None
-    digests: list[bytes] = []
+    digests: list[bytes] = []  # those by which it is found
+    last_marks: dict[int, bytes] = {}  # the digests at further positions, up to its end
 
 
 class StoredPlan(NamedTuple):

@@ -153,7 +153,7 @@ class Turn:
 
     def _resume(self, namespace: Hashable, origin: int) -> None:
         """Search the history, and decode the body without the elements that it has."""
-        self._key, self._match = self._history.key(namespace), Match([])
+        self._key, self._match = self._history.key(namespace), Match()
         if len(self._body) >= SHORTEST_KEPT:
             self._match = self._history.find(self._key, memoryview(self._body)[origin:])
         self._decode(origin, self._match.earlier)

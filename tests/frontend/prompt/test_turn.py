@@ -156,13 +156,15 @@ def test_any_layout_of_the_json(layout):
         assert shared >= len(messages) * 0.7 if number else shared == 0
 
 
-def test_a_long_conversation_parses_little_more_than_its_new_turn():
+@pytest.mark.parametrize("following", [0, 60_000])
+def test_a_long_conversation_parses_little_more_than_its_new_turn(following):
     history, step = roomy(), [calls("{}"), result("ok " * 100)]
     messages = [SYSTEM, ASK, *step * 500]
-    serve(history, {"messages": messages})
+    body = {"messages": messages, "user": "u" * following}
+    serve(history, body)
     for _ in range(20):
         messages += step
-        assert serve(history, {"messages": messages})[0] > len(messages) - 25
+        assert serve(history, body)[0] == len(messages) - 3
     assert history.conversations == 1
 
 
