@@ -44,6 +44,7 @@ class Switches:
     no_nvext: bool = False
     ignore_unknown_fields: bool = False
     records_requests: bool = False
+    records_payloads: bool = False
     logs_traces: bool = False
     exports_traces: bool = False
     metadata_prefix: str = "x-dynamo-meta-"
@@ -58,7 +59,8 @@ class Switches:
     @classmethod
     def read(cls, config: Any) -> Self:
         """Read them from Dynamo's `FrontendConfig` and the environment."""
-        recorders = (os.environ.get(name, "") for name in ("DYN_REQUEST_TRACE", "DYN_AUDIT_SINKS"))
+        records = os.environ.get("DYN_REQUEST_TRACE_RECORDS", "").lower()
+        audits = bool(os.environ.get("DYN_AUDIT_SINKS")) or _is_on("DYN_AUDIT_FORCE_LOGGING")
         return cls(
             anthropic_api=config.enable_anthropic_api,
             strip_anthropic_preamble=config.strip_anthropic_preamble,
@@ -69,7 +71,8 @@ class Switches:
             always_usage=_is_on("DYN_ENABLE_FORCE_INCLUDE_USAGE"),
             no_nvext=_is_on("DYN_DISABLE_FRONTEND_NVEXT"),
             ignore_unknown_fields=_is_on("DYN_IGNORE_OPENAI_FE_UNSUPPORTED_FIELDS"),
-            records_requests=any(value.lower() not in ("", "0", "false") for value in recorders),
+            records_requests=_is_on("DYN_REQUEST_TRACE") or bool(records) or audits,
+            records_payloads="request_payload" in records or audits,
             logs_traces=_is_on("DYN_LOGGING_JSONL"),
             exports_traces=_is_on("OTEL_EXPORT_ENABLED"),
             metadata_prefix=os.environ.get("DYN_METADATA_HEADER", cls.metadata_prefix).strip().lower(),

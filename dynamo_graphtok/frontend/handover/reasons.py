@@ -23,8 +23,8 @@ class Reason(NamedTuple):
 # Where several reasons for routing by stock apply, the first of them is named.
 REASONS = {
     "media": Reason(Way.ROUTED, needs_messages=True),
-    "request_trace": Reason(Way.ROUTED, needs_messages=True),
     "nvext": Reason(Way.ROUTED, needs_messages=True),
+    "request_trace": Reason(Way.ROUTED),
     "nvext_extra_fields": Reason(Way.ROUTED),
     "session_affinity": Reason(Way.ROUTED),
     "structural_tag": Reason(Way.ROUTED),
@@ -43,11 +43,11 @@ def routing_reason(
     """Return why only stock can route a request, if Dynamo's Python bindings cannot."""
     if has_media or settings.mm_processor_kwargs is not None or settings.media_io_kwargs is not None:
         return "media"
+    nvext = settings.nvext
+    if nvext and (nvext.is_query or (nvext.agent_hints and nvext.agent_hints.speculative_prefill)):
+        return "nvext"
     if switches.records_requests:
         return "request_trace"
-    if nvext := settings.nvext:
-        if nvext.is_query or (nvext.agent_hints and nvext.agent_hints.speculative_prefill):
-            return "nvext"
-        if not _ROUTERS_FIELDS.isdisjoint(settings.extra_fields):
-            return "nvext_extra_fields"
+    if nvext and not _ROUTERS_FIELDS.isdisjoint(settings.extra_fields):
+        return "nvext_extra_fields"
     return "session_affinity" if has_session and switches.session_affinity else None

@@ -67,12 +67,14 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
     if reason:
         fields = stock_request.chat_fields(settings, request)
         fields["messages"] = stock_request.STAND_IN_MESSAGES[trigger]
-        if needs_messages := REASONS[reason].needs_messages:
+        if needs_messages := REASONS[reason].needs_messages or switches.records_payloads:
             arranged = template.arranged(turn.whole_messages(), bool(asked.tools))
             fields["messages"] = [*map(stock_request.as_stock_takes, arranged)]
             if settings.continue_final_message:
                 fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        if asked.tools and (has_grammar or needs_messages):
+        if asked.tools and (
+            has_grammar or needs_messages or switches.records_requests
+        ):  # a trace names calls
             fields |= stock_request.tool_fields(settings, asked.tools)
         through_stock = StockRequest(reason, fields)
     start_reader = _reader(

@@ -36,16 +36,23 @@ def traces(tmp_path_factory):
     return tmp_path_factory.mktemp("traces") / "requests.jsonl"
 
 
+def tracing(path, **more):
+    variables = {"SINKS": "file", "FILE_FORMAT": "jsonl", "FILE_PATH": str(path), **more}
+    return QUIET | {f"DYN_REQUEST_TRACE_{name}": value for name, value in variables.items()}
+
+
+def event_with(words, cluster, path):
+    def recorded():
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        return [line for line in lines if words in line and line.endswith("\n")]
+
+    cluster.wait_until(recorded)
+    return json.loads(recorded()[0])["event"]
+
+
 @pytest.fixture(scope="module")
 def cluster(traces):
-    tracing = {
-        "SINKS": "file",
-        "FILE_FORMAT": "jsonl",
-        "FILE_PATH": str(traces),
-        "RECORDS": "request_payload",
-    }
-    variables = {f"DYN_REQUEST_TRACE_{name}": value for name, value in tracing.items()}
-    with Cluster({**QUIET, **variables, "DYN_REQUEST_TRACE": "1"}) as cluster:
+    with Cluster(tracing(traces, RECORDS="request_payload")) as cluster:
         yield cluster
 
 
@@ -66,6 +73,8 @@ def request(model, path, elements):
 def test_media_is_remembered_in_later_turns_and_forgotten_with_its_own(pair, model, path):
     elements = [*TEXT_TURNS, *WITH_MEDIA[path], ANSWER, *TEXT_TURNS, ASK]
     for count in range(len(TEXT_TURNS) + 1, len(elements) + 1):
+        if path == ANTHROPIC and elements[count - 1]["role"] == "assistant":
+            continue  # that is a prefill, which stock does not continue
         answer = pair.same(request(model, path, elements[:count]), path, handover="media")
         assert "x-graphtok-tokens" in answer.headers
     pair.same(request(model, path, [*TEXT_TURNS, ASK]), path, handover="request_trace")
@@ -90,12 +99,19 @@ def test_a_request_trace_has_every_message(cluster, pair, traces):
     messages = [{"role": "user", "content": "Traced."}, ANSWER, *TEXT_TURNS, ASK]
     answer = ask(pair.ours, CHAT, request("phi3", CHAT, messages))
     assert answer.handover == "request_trace"
-
-    def recorded():
-        lines = traces.read_text().splitlines(keepends=True) if traces.exists() else []
-        return [line for line in lines if "Traced." in line and line.endswith("\n")]
-
-    cluster.wait_until(recorded)
-    traced = json.loads(recorded()[0])["event"]["payload"]["request"]
+    traced = event_with("Traced.", cluster, traces)["payload"]["request"]
     assert traced["messages"] == messages
     assert len(traced["nvext"]["token_data"]) == int(answer.headers["x-graphtok-tokens"])
+
+
+def test_a_trace_without_payloads_has_the_whole_prompts_length(tmp_path):
+    with Cluster(tracing(tmp_path / "trace") | {"DYN_REQUEST_TRACE": "1"}) as cluster:
+        cluster.scripted_worker(Model("m", folder("smollm2")))
+        frontend = cluster.frontend(flags=["--router-mode", "kv", "--graphtok-verify-share=0"])
+        cluster.wait_ready()
+        answer = ask(frontend.ports[0], CHAT, request("m", CHAT, [*TEXT_TURNS, turn("user", text(LONG))]))
+        traced = event_with("request_end", cluster, tmp_path / "trace")["request"]
+    assert answer.handover == "request_trace"
+    assert (
+        traced["input_tokens"] == traced["replay"]["input_length"] == int(answer.headers["x-graphtok-tokens"])
+    )
