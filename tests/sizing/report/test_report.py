@@ -227,7 +227,7 @@ def test_stock_is_named_when_it_is_the_better_buy(report):
     assert "GraphTok on the CPU was not measured" in text
 
 
-def test_the_readmes_chart_is_that_of_the_published_results(graphtok, tmp_path):
+def test_the_docs_chart_is_that_of_the_published_results(graphtok, tmp_path):
     docs = Path(__file__).parents[3] / "docs"
     assert graphtok("report", docs / "bench" / "capacity.json", "--out", tmp_path) == 0
     assert (tmp_path / "capacity.svg").read_bytes() == (docs / "capacity.svg").read_bytes()
