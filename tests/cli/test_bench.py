@@ -65,6 +65,7 @@ def test_bench_times_batches_decoding_short_texts_and_idling(run, tmp_path):
 
 
 def test_bench_times_the_step_from_a_body_to_ids(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("dynamo_graphtok.frontend.prompt.turn.SHORTEST_KEPT", 0)
     monkeypatch.setitem(Tokenizer.__init__.__kwdefaults__, "open_gpu", open_engine)
     (model := tmp_path / "model").mkdir()
     (model / "tokenizer.json").write_text(json.dumps(toy_file()))

@@ -33,7 +33,8 @@ def test_a_growing_conversation(pair, model):
                 "content": f"{prose(turn, 500 if turn else 9000)} 中文Text <|reserved_token_5009|>",
             }
         )
-        answer = pair.same({"model": model, "messages": messages})
+        as_stock = {"sanitize_control_tokens": False}
+        answer = pair.same({"model": model, "messages": messages, "chat_template_kwargs": as_stock})
         engines.append(answer.headers["x-graphtok-engine"])
         assert json.loads(answer.text)["choices"][0]["message"]["content"]
         messages.append({"role": "assistant", "content": prose(-turn, 50)})
