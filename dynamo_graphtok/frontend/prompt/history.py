@@ -9,8 +9,8 @@ its list of messages. They are taken at a few positions, close together near the
 
 The further a turn has grown, or the more fields follow its list, the earlier that position is. So a stored
 turn also has digests at its own last positions, and the text is then compared with those. An edit or a moved
-`cache_control` mark costs only what follows the last position before it.
-The key is a secret of the pod, so no client can make two texts collide.
+`cache_control` mark costs only what follows the last position before it. The digests' key is a secret of the
+pod, so no client can make two texts collide.
 
 The history lies in two `SharedRing`s. In one, each digest names a conversation, and each conversation has its
 last turn (`records.py`). The other has the conversations' ids. Parsed tools are Python's objects, so each
