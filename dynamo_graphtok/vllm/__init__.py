@@ -2,7 +2,10 @@
 
     vllm serve MODEL --middleware dynamo_graphtok.vllm.Plugin
 
-The package registers no entry point with vLLM, so a server without that flag is unchanged.
+vLLM loads the middleware in each API server, where it wraps methods of the renderer. A server without the
+flag is unchanged. It is not a `vllm.general_plugins` entry point, because installing one keeps every vLLM in
+the environment off the Rust frontend. Nor is it a `--tokenizer-mode`, because naming a mode overrides vLLM's
+choice of special renderers.
 """
 
 from .plugin import Plugin

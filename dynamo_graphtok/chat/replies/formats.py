@@ -1,4 +1,15 @@
-"""The formats of tool calls, as data, under the names that Dynamo gives its parsers."""
+"""The formats of tool calls, as data, under the names that Dynamo gives its parsers.
+
+To add a format:
+
+1. Describe it here, or in `reasoning.py` or `channels.py`. Most formats are only markers for a shared reader:
+   `EnvelopeFormat` (JSON that holds the name), `NamedFormat` (a name, then JSON) or `TagFormat` (a tag for
+   each parameter).
+2. If Dynamo builds a structural tag for it, add that to `frontend/compat/structural_tags.py`.
+3. Add a writer to `FAMILIES` in `tests/chat/replies/writers.py`. The tests then compare the format with
+   stock, and read back seeded replies that are cut anywhere.
+4. Install the `fuzz` extra, and run `python -m tests.chat.replies.fuzz -max_total_time=600`.
+"""
 
 from dataclasses import dataclass
 
