@@ -11,7 +11,9 @@ processes inherit, so no other program can send either side anything to unpickle
 In place of any answer, the service may send the error with which it ends the link.
 
 The arena is memory that one link shares with the service, which has pinned it. The kernels read an input
-there and write its ids over it, so neither process copies anything for the other.
+there and write its ids over it, so neither process copies anything for the other. An arena is freed only when
+its last replay has ended, and a new service makes new ones. So a process that dies cannot touch the ids of
+another.
 """
 
 from __future__ import annotations
