@@ -197,7 +197,6 @@ BAD_RESPONSES = [
     {"max_output_tokens": 0},
     {"max_output_tokens": 5, "max_tokens": 5},
     {"chat_template_args": {}, "chat_template_kwargs": {}},
-    {"background": True},
     {"tools": [function("a.b")]},
     {"tools": [function()], "tool_choice": {"type": "function", "name": "other"}},
     {"tool_choice": "required"},

@@ -113,9 +113,13 @@ def test_forced_calls_and_structured_output(pair, model, path, bodies):
         pair.same({**BASE[path], **body, "model": model}, path)
 
 
-def test_a_stored_conversation_is_refused(pair):
-    answer = ask(pair.ours, RESPONSES, {**BASE[RESPONSES], "conversation": "conv_1"})
-    assert answer.status == 400 and "stores no conversations" in answer.text
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"conversation": "conv_1"}, "stores no conversations"), ({"background": True}, "in the background")],
+)
+def test_what_responses_lacks_is_refused(pair, fields, cause):
+    answer = ask(pair.ours, RESPONSES, BASE[RESPONSES] | fields)
+    assert answer.status == 400 and cause in answer.text
 
 
 @pytest.mark.parametrize(

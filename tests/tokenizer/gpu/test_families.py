@@ -109,4 +109,4 @@ def test_ptx_compiles_for_each_architecture(subject):
     for architecture in (80, 90):
         ptx = compile_ptx(subject.plan.program(), architecture).decode()
         launched = {launch.kernel for launch in subject.plan.launches("utf8", 1, 1)}
-        assert set(re.findall(r"\.entry (\w+)", ptx)) == launched | {"fetch", "gather", "transcode"}
+        assert set(re.findall(r"\.entry (\w+)", ptx)) == launched | {"fetch", "gather", "join", "transcode"}

@@ -91,7 +91,7 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     safety_identifier: str | None = None
 
     # Any other value of these is refused.
-    background: Literal[False] | None = None
+    background: bool | None = None
     prompt: None = None
 
     conversation: Any = None
@@ -142,6 +142,8 @@ class ResponsesRequest(Struct, kw_only=True, dict=True):
     def settings(self, tools: Toolset, card: Card, switches: Switches) -> Settings:
         if self.conversation is not None:
             raise Refusal(400, "This server stores no conversations. Use 'previous_response_id'.")
+        if self.background:
+            raise Refusal(400, "This server runs no responses in the background.", param="background")
         if self.max_tokens and self.max_output_tokens:
             raise Refusal(400, "Give either 'max_output_tokens' or 'max_tokens', not both.")
         arguments = given_arguments(self.chat_template_args, self.chat_template_kwargs)
