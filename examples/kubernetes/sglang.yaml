@@ -25,7 +25,7 @@ spec:
                 - secretRef: {name: hf-token-secret}
               resources:
                 # The limits set the number of replicas and the size of their caches: see docs/operations.md.
-                # Each replica keeps the ids of about 4,000 conversations of 121k tokens.
+                # For each replica, the pod keeps the ids of about 2,000 conversations of 121k tokens.
                 limits: {cpu: "4", memory: 18Gi}
               startupProbe:
                 httpGet: {path: /live, port: 8000}

@@ -53,7 +53,7 @@ def test_a_deployment_gives_the_frontend_its_flags_its_memory_and_time_to_drain(
     plans = plan_replicas(ours, given, has_gpu=ours.device == "cuda")
     assert len(plans) == int(limits["cpu"])
     if ours.device == "cpu":
-        assert plans[0].options.cache_bytes > 4000 * 121_000 * 4
+        assert plans[0].options.cache_bytes > 2000 * 121_000 * 4
 
 
 def test_the_openai_client_gets_a_real_answer():

@@ -1,7 +1,9 @@
 """Route a prompt's ids through the stock frontend, and turn its stream back into the worker's chunks."""
 
+import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
@@ -26,6 +28,7 @@ from .stock import StockFrontend
 from .stock_request import StockRequest
 
 _ABOUT_THE_BODY = ("content-length", "content-encoding", "accept-encoding")
+_LOADING_SECONDS, _POLL_SECONDS = 20, 0.1
 _LONGEST_SESSION = 256
 _MOST_HEADERS = 90  # Dynamo takes 100, and a few are added
 _MEANINGFUL = ("x-dynamo-", "x-claude-code-", "x-codex-", "x-session-", "x-tenant-", "thread-", "trace")
@@ -82,7 +85,7 @@ class StockRoute:
         self._stock, self._path, self._headers, self._model = stock, request.path, headers, fields["model"]
         nvext = fields["nvext"] | {"token_data": np.frombuffer(ids, "<u4")}
         self._is_query = any(name.startswith("query_instance_id") for name in nvext.get("annotations", ()))
-        self._attempts = pin.attempts if pin else 1
+        self._pin = pin
         if pin:
             nvext["backend_instance_id"] = nvext["decode_worker_id"] = pin.worker
         if choice and "seed" in fields:  # as vLLM seeds its choices
@@ -92,13 +95,16 @@ class StockRoute:
 
     async def open(self) -> AsyncIterator[Any]:
         body, self._body = self._body, b""
+        deadline = time.monotonic() + _LOADING_SECONDS
         for attempt in itertools.count(1):
             self._response = response = await self._stock.post(self._path, body, self._headers, self._model)
             if response.ok:
                 break
             page = await response.read()
-            if response.status != 400 or attempt == self._attempts:
+            if response.status != 400 or not self._pin or time.monotonic() > deadline:
                 raise _refusal(response.status, orjson.loads(page))
+            if attempt >= self._pin.attempts:  # stock has not loaded that set of workers yet
+                await asyncio.sleep(_POLL_SECONDS)
         return self._chunks(response)
 
     def cancel(self) -> None:

@@ -84,6 +84,8 @@ def request(path, elements, **fields):
 def test_the_worker_gets_every_image_in_every_later_turn(pair, path):
     elements = [ASK, ANSWER, *TURNS[path], ANSWER, ASK, ANSWER, ASK]
     for count in range(3, len(elements) + 1):
+        if path == ANTHROPIC and elements[count - 1]["role"] == "assistant":
+            continue  # that is a prefill, which stock does not continue
         pair.same(request(path, elements[:count]), path, handover="media")
         assert pair.worker.requests()[0]["multi_modal_data"]["image_url"]
 

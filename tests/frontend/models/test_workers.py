@@ -84,13 +84,15 @@ def test_the_worker_gets_the_clients_trace_id_and_metadata(rig):
 
 
 def test_a_request_id_alone_begins_no_trace(rig):
-    rig.worker.forget()
-    assert ask(rig.port, CHAT, chat(), {"x-request-id": "r"}).headers["x-request-id"] == "r"
-    assert (
-        ask(rig.port, CHAT, chat(**BY_STOCK), {"traceparent": f"00-{TRACE}-0123456789abcdef-01"}).status
-        == 200
-    )
-    assert [got["context"]["trace_id"] for got in rig.worker.requests()] == [None, TRACE]
+    assert ask(rig.port, CHAT, chat(), {"x-request-id": "untraced"}).headers["x-request-id"] == "untraced"
+    traced = {"x-request-id": "with-a-parent", "traceparent": f"00-{TRACE}-0123456789abcdef-01"}
+    for fields in ({}, BY_STOCK):
+        rig.worker.forget()
+        assert ask(rig.port, CHAT, chat(**fields), traced).status == 200
+        assert rig.worker.requests()[0]["context"]["trace_id"] == TRACE
+    (log,) = rig.cluster.folder.glob("frontend-*.log")  # Dynamo's server logs the id of all that it gets
+    rig.cluster.wait_until(lambda: "with-a-parent" in log.read_text())
+    assert "untraced" not in log.read_text()
 
 
 def test_workers_are_asked_for_chunks_that_fit_the_merge_time(rig):

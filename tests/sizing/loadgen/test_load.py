@@ -39,7 +39,7 @@ def test_several_processes_share_a_schedule_over_replicas(graphtok, serve, tmp_p
     flags += ["--gpus", 2, "--rate-per-gpu", 10, "--duration", 2, "--processes", 3, "--conversations", 12]
     assert graphtok("load", *traffic(), *flags, "--p99", 200, "--out", tmp_path) == 0
     result, rows = outputs(tmp_path)
-    assert (result["format"], result["passed"], result["requests"], result["errors"]) == (2, True, 40, 0)
+    assert (result["format"], result["passed"], result["requests"], result["errors"]) == (3, True, 40, 0)
     assert result["ttft_p99_s"] == pytest.approx(max(float(row["ttft_s"]) for row in rows), abs=1e-6)
     assert len(rows) == 40 and min(float(row["ttft_s"]) for row in rows) >= 0.1
     assert sum(len(server.requests) for server in servers) == 12 + 40
