@@ -33,6 +33,7 @@ from ..apis.raw_json import NULL, raw_fields
 from ..apis.responses.items import is_reference
 from ..apis.responses.request import ResponsesRequest
 from ..options import FrontendOptions
+from ..prompt.aside import parsed
 from ..prompt.turn import Turn
 from .ring import SharedRing
 
@@ -107,6 +108,14 @@ class _TenantKeys:
 def _question(text: str) -> bytes:
     """Return the item that an `input` which is a string stands for."""
     return orjson.dumps({"role": "user", "content": text})
+
+
+def _references(body: bytes) -> tuple[_Referrer, list[Raw], list[str | None]]:
+    """Return a request, its input's items, and for each the id of the item that it stands for, if any."""
+    request = _referrer(body)
+    given = [Raw(_question(request.input))] if isinstance(request.input, str) else request.input or []
+    names = [_string(item.id) if is_reference(item) else None for item in map(_maybe_reference, given)]
+    return request, given, names
 
 
 def _unknown_response(name: str) -> Refusal:
@@ -189,11 +198,7 @@ class StoredResponses:
             Refusal: An id is unknown, or the store cannot be read.
         """
         try:
-            request = _referrer(body)
-            given = [Raw(_question(request.input))] if isinstance(request.input, str) else request.input or []
-            names = [
-                _string(item.id) if is_reference(item) else None for item in map(_maybe_reference, given)
-            ]
+            request, given, names = await parsed(_references, body)
             previous, wanted = request.previous_response_id, [name for name in names if name is not None]
             if previous is None and not wanted:
                 return None
