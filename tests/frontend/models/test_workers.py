@@ -125,6 +125,14 @@ def test_a_reply_moves_to_another_worker_when_its_own_dies(rig):
     model = Model("moving", folder("smollm2"))
     workers = [rig.cluster.scripted_worker(model, script=script, record=True) for _ in range(2)]
     rig.cluster.wait_ready()
+
+    def has_reached_both():  # the model is listed as soon as either is known
+        ask(rig.port, CHAT, chat("moving", max_tokens=1))
+        return all(worker.requests() for worker in workers)
+
+    rig.cluster.wait_until(has_reached_both)
+    for worker in workers:
+        worker.forget()
     with contextlib.closing(begin(rig.port, CHAT, chat("moving", stream=True, max_tokens=12))) as connection:
         response = connection.getresponse()
         assert b'"content"' in response.readline()
