@@ -18,7 +18,7 @@ from ..compat.switches import route
 from ..handover.relay import Upstream
 
 _OFFLINE = "Indexer is offline"
-_FAILED_QUERIES = re.compile(rb"^\w+_remote_indexer_query_failures_total\b.* (\S+)$", re.MULTILINE)
+_FAILED_QUERIES = re.compile(rb"^\w+_remote_indexer_query_failures_total\b.* [1-9]\S*$", re.MULTILINE)
 _PATIENCE_SECONDS = 30
 _POLL_SECONDS = 0.25
 
@@ -46,7 +46,7 @@ class PatientRouter:
 class PatientStock(Upstream):
     """A client of the stock frontend, whose 500 names no cause: only its metrics show a failed query."""
 
-    _failed_queries, _last_rise = 0.0, -math.inf
+    _failed_queries, _last_rise = frozenset[bytes](), -math.inf
 
     async def send(self, *arguments: Any) -> aiohttp.ClientResponse:
         return await self._patiently(partial(super().send, *arguments))
@@ -69,8 +69,8 @@ class PatientStock(Upstream):
         """Return when the count of failed queries was last seen to have risen."""
         with contextlib.suppress(aiohttp.ClientError):
             _, page = await self.get(route("METRICS", "/metrics"))
-            count = sum(map(float, _FAILED_QUERIES.findall(page)))
-            if count and count != self._failed_queries:  # a new process counts from zero
+            # Whole samples are compared, since a new process may reach the same count under other labels.
+            if not (samples := frozenset(_FAILED_QUERIES.findall(page))) <= self._failed_queries:
                 self._last_rise = time.monotonic()
-            self._failed_queries = count
+            self._failed_queries = samples
         return self._last_rise
