@@ -238,7 +238,8 @@ def test_auto_leaves_the_gpu_to_an_engine_and_returns_long_after_it(host, monkey
     host.used = lambda: 4 * MIB
     with host.tokenizer() as tokenizer:
         assert tokenizer.stats().engine == "gpu"
-        host.used = lambda: 4096 * MIB  # an engine, with more than the load that is just ending may take
+        host.service._loader.submit(int).result()  # until the load has ended, any memory counts as its own
+        host.used = lambda: 400 * MIB  # an engine's context
         wait_until(lambda: "last ten minutes" in tokenizer.stats().detail)
         assert_exact(tokenizer, "ab c")
         host.used = lambda: 4 * MIB
