@@ -47,6 +47,10 @@ class MetadataUpload(Struct, forbid_unknown_fields=True):
     url: Annotated[str, Meta(pattern=r"\S")]
 
 
+def asks_for_worker(annotations: Sequence[str]) -> bool:
+    return any(name.startswith("query_instance_id") for name in annotations)
+
+
 class NvExt(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Dynamo's extensions."""
 
@@ -72,7 +76,7 @@ class NvExt(Struct, forbid_unknown_fields=True, omit_defaults=True):
     @property
     def is_query(self) -> bool:
         """Whether the request only asks which worker the router would choose."""
-        return any(name.startswith("query_instance_id") for name in self.annotations or ())
+        return asks_for_worker(self.annotations or ())
 
 
 class StreamOptions(Struct):

@@ -3,6 +3,7 @@
 import re
 import urllib.parse
 import uuid
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from multidict import CIMultiDictProxy
@@ -71,3 +72,8 @@ def metadata(headers: CIMultiDictProxy[str], prefix: str) -> dict[str, str]:
         limits = f"{_MAX_METADATA_ENTRIES} values or {_MAX_METADATA_BYTES} bytes"
         raise Refusal(400, f"The headers that begin with {prefix} have more than {limits}.")
     return found
+
+
+def tenant_scope(tenants: Sequence[str], salts: Iterable[str | None]) -> tuple[object, ...]:
+    """Requests share nothing unless all of their salts are the same, whichever one Dynamo obeys."""
+    return *tenants, sorted(filter(None, salts))

@@ -18,6 +18,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from dynamo_graphtok.chat.outcomes import Refusal
 
 from ..apis.conversion import dumps
+from ..apis.settings import asks_for_worker
 from ..compat.failures import known_status
 from ..compat.headers import HINT_HEADERS
 from ..compat.switches import Switches
@@ -84,7 +85,7 @@ class StockRoute:
         fields = request.fields
         self._stock, self._path, self._headers, self._model = stock, request.path, headers, fields["model"]
         nvext = fields["nvext"] | {"token_data": np.frombuffer(ids, "<u4")}
-        self._is_query = any(name.startswith("query_instance_id") for name in nvext.get("annotations", ()))
+        self._is_query = asks_for_worker(nvext.get("annotations", ()))
         self._pin = pin
         if pin:
             nvext["backend_instance_id"] = nvext["decode_worker_id"] = pin.worker

@@ -22,6 +22,7 @@ from ..apis.documents import leave_out_media
 from ..apis.media import fill_media
 from ..apis.settings import Settings
 from ..compat.guidance import TagMemo
+from ..compat.headers import tenant_scope
 from ..compat.switches import Switches
 from . import excerpt
 from .aside import before_parsing, parsed, patiently
@@ -47,8 +48,7 @@ def _salts(request: ApiRequest | Settings) -> tuple[str | None, str | None]:
 
 
 def _namespace(api: Api, tenants: Sequence[str], salts: Sequence[str | None]) -> Hashable:
-    """Requests share nothing unless all of their salts are the same, whichever one Dynamo obeys."""
-    return api.name, *tenants, sorted(filter(None, salts))
+    return api.name, *tenant_scope(tenants, salts)
 
 
 def history_key(history: History, api: Api, tenants: Sequence[str], settings: Settings) -> bytes:

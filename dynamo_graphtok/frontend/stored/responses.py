@@ -32,6 +32,7 @@ from ..apis.base import UNREADABLE
 from ..apis.raw_json import NULL, raw_fields
 from ..apis.responses.items import is_reference
 from ..apis.responses.request import ResponsesRequest
+from ..compat.headers import tenant_scope
 from ..options import FrontendOptions
 from ..prompt.aside import parsed
 from ..prompt.turn import Turn
@@ -89,8 +90,8 @@ class _TenantKeys:
     """Makes the keys of one tenant's values. As in the history, cache salts separate tenants too."""
 
     def __init__(self, tenants: Sequence[str], request: Any) -> None:
-        salts = filter(None, [request.cache_salt, request.nvext and request.nvext.cache_salt])
-        owner = ascii((*tenants, sorted(salts))).encode()
+        salts = request.cache_salt, request.nvext and request.nvext.cache_salt
+        owner = ascii(tenant_scope(tenants, salts)).encode()
         self._pieces, self._items, self._responses = (
             blake3(kind + owner).digest() for kind in (b"p", b"i", b"r")
         )

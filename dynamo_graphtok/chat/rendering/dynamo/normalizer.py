@@ -10,12 +10,11 @@ from msgspec import json
 from ...outcomes import HandOver
 from ..continuation import tagged
 from ..ranges.body import MARK, Body
-from ..resume.conversation import MEDIA, Conversation, Message
+from ..resume.conversation import MEDIA_IDS, Conversation, Message
 from .arranger import POSITION, MessageArranger, content_parts, is_blank
 from .builtins import parse_json
 from .habits import TemplateHabits
 
-_MEDIA_IDS = frozenset(map(id, MEDIA))
 _LOOKBACK = 2  # a resumed loop reads this many old messages in any case, and one slice costs less than three
 _encode = json.Encoder().encode
 _ABSENT: Message = {}
@@ -89,7 +88,7 @@ class MessageNormalizer:
         if type(content) is not list:
             return content_parts(content) if self._habits.text_parts else content
         if others := [part for part in content if part["type"] != "text"]:
-            if not (self._habits.takes_media and _MEDIA_IDS.issuperset(map(id, others))):
+            if not (self._habits.takes_media and MEDIA_IDS.issuperset(map(id, others))):
                 raise HandOver("template", "the chat template writes no marker for media")
             return content
         if not content:
@@ -173,7 +172,7 @@ class MessageNormalizer:
 def _literal(value: Any, body: Body | None) -> Any:
     """Return a value with no placeholders. A list's media stay the very same objects."""
     if type(value) is list:
-        return [part if id(part) in _MEDIA_IDS else _literal(part, body) for part in value]
+        return [part if id(part) in MEDIA_IDS else _literal(part, body) for part in value]
     return body.resolve(value) if body else value
 
 

@@ -8,12 +8,11 @@ from typing import Any
 from ..control_tokens import PRIVATE_MARKS, TokenMarker
 from ..ranges.body import END_MASK, ESCAPED_RANGES, MARK, START_SHIFT, TOKEN_MARKS, Body
 from ..ranges.search import EscapedSearch
-from ..resume.conversation import MEDIA, Message
+from ..resume.conversation import MEDIA_IDS, Message
 from ..tools import Tools
 
 # The roles whose text comes from outside: from a person, or from a file or page that an agent has read.
 _UNTRUSTED = frozenset({"user", "tool"})
-_MEDIA_IDS = frozenset(map(id, MEDIA))
 
 
 class Marked(enum.IntEnum):
@@ -76,7 +75,7 @@ class Sanitizer:
         if type(value) is str:
             text = body.resolve(value) if body else value
             return self._marker.marked(text) if self._marker.changes(text) else value
-        if type(value) is dict and id(value) not in _MEDIA_IDS:
+        if type(value) is dict and id(value) not in MEDIA_IDS:
             return {key: self.marked(inner, body) for key, inner in value.items()}
         return [self.marked(inner, body) for inner in value] if type(value) is list else value
 

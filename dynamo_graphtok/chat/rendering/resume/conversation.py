@@ -9,6 +9,7 @@ Message = dict[str, Any]
 # What Dynamo shows a template in place of media. Only these very objects are rendered: any other part that is
 # not text raises `HandOver`, since its caller may expect the media's own tokens.
 IMAGE, VIDEO, AUDIO = MEDIA = {"type": "image"}, {"type": "video"}, {"type": "audio"}
+MEDIA_IDS = frozenset(map(id, MEDIA))
 
 
 class Conversation:
