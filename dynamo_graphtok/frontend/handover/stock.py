@@ -1,4 +1,4 @@
-"""The stock Dynamo frontend that runs on loopback. Each request is sent to it exactly once."""
+"""The stock Dynamo frontend that runs on loopback. A request waits until it is ready."""
 
 import asyncio
 import contextlib

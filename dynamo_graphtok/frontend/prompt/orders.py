@@ -72,9 +72,8 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
             fields["messages"] = [*map(stock_request.as_stock_takes, arranged)]
             if settings.continue_final_message:
                 fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        if asked.tools and (
-            has_grammar or needs_messages or switches.records_requests
-        ):  # a trace names calls
+        needs_tools = has_grammar or needs_messages or switches.records_requests  # a trace names the calls
+        if asked.tools and needs_tools:
             fields |= stock_request.tool_fields(settings, asked.tools)
         through_stock = StockRequest(reason, fields)
     start_reader = _reader(

@@ -168,21 +168,19 @@ class RequestPath:
         if metadata := dynamo_headers.metadata(request.headers, self.switches.metadata_prefix):
             context.metadata = metadata
         keep = await self.stored.begin(turn, _tenants(request)) if turn else None
-        return await self._delivery(
-            request, Opened(None, model, context), order, record, headers, queued_seconds, keep
-        )
+        return await self._delivery(request, model, context, order, record, headers, queued_seconds, keep)
 
     async def _delivery(
         self,
         request: web.BaseRequest,
-        opened: Opened,
+        model: Preprocessor,
+        context: Any,
         order: WorkOrder,
         record: RequestRecord,
         headers: dict[str, str],
         queued_seconds: float,
         keep: Keep | None,
     ) -> Delivery:
-        _, model, context = opened
         chunk_size = model.pace.chunk_size(queued_seconds)
         if order.through_stock:
             await self.stock.wait_for(order.settings.model)
