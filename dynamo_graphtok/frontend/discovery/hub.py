@@ -16,7 +16,7 @@ import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
 import orjson
@@ -28,6 +28,7 @@ from .entries import ENTRIES_PATH, Entries, Entry, EntryKey, from_record, record
 _KEPT_CHANGES = 10_000  # a watch that is further behind lists the entries again
 
 EntryView = Callable[[Entry], Entry | None]  # gives an entry as one process is to see it, if at all
+Readiness = Callable[[], Awaitable[None]]  # returns when others may see a process's first entries
 
 
 class _Change(NamedTuple):
@@ -74,6 +75,8 @@ class DiscoveryHub:
         self._outside: Entries = {}
         self._views: dict[str, EntryView] = {}  # by each process's token
         self._registered: dict[str, Entries] = {}  # by the same token
+        self._readiness: dict[str, Readiness | None] = {}
+        self._held: dict[str, asyncio.Task[None]] = {}
         self._latest: dict[EntryKey, _Change] = {}
         self._changes: deque[_Change] = deque(maxlen=_KEPT_CHANGES)
         self._version, self._changed = 1, asyncio.Event()
@@ -82,10 +85,10 @@ class DiscoveryHub:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._listener = await asyncio.get_running_loop().create_server(server, LOOPBACK, 0)
 
-    def admit(self, view: EntryView) -> tuple[dict[str, str], Callable[[], None]]:
+    def admit(self, view: EntryView, ready: Readiness | None) -> tuple[dict[str, str], Callable[[], None]]:
         """Return the variables that bring a process here, and what to call each time that it has ended."""
         token, port = secrets.token_hex(16), self._listener.sockets[0].getsockname()[1]
-        self._views[token] = view
+        self._views[token], self._readiness[token] = view, ready
         config = {
             "current-context": "pod",
             "contexts": [{"name": "pod", "context": {"cluster": "supervisor", "user": "process"}}],
@@ -99,12 +102,28 @@ class DiscoveryHub:
             "DYN_KUBE_DISCOVERY_MODE": "container",
             "CONTAINER_NAME": f"graphtok-{secrets.token_hex(8)}",  # Dynamo hashes it into the process's id
         }
-        return variables, lambda: self._register(token, {})
+        return variables, lambda: self._take(token, {})
 
     def show(self, outside: Entries) -> None:
         """Replace the entries from outside the pod."""
         self._outside = outside
         self._compare()
+
+    @property
+    def has_models(self) -> bool:
+        return any(key.kind == "model_cards" for key in self._outside)
+
+    def _take(self, token: str, entries: Entries) -> None:
+        if held := self._held.pop(token, None):
+            held.cancel()
+        if entries and not self._registered.get(token) and (ready := self._readiness[token]):
+            self._held[token] = asyncio.create_task(self._register_when(ready, token, entries))
+        else:
+            self._register(token, entries)
+
+    async def _register_when(self, ready: Readiness, token: str, entries: Entries) -> None:
+        await ready()
+        self._register(token, entries)
 
     def _register(self, token: str, entries: Entries) -> None:
         self._registered[token] = entries
@@ -140,7 +159,7 @@ class DiscoveryHub:
             return web.Response(status=401)
         if request.method == "PATCH":
             own = orjson.loads(await request.content.read())
-            self._register(token, from_record(own["spec"]["data"]))
+            self._take(token, from_record(own["spec"]["data"]))
             return _json(own)
         if request.method == "DELETE":  # as a process starts, to clear what an earlier one has left
             return _json({"kind": "Status", "status": "Success"})

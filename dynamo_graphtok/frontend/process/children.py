@@ -10,6 +10,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
+import psutil
+
 logger = logging.getLogger(__name__)
 
 # Asks Linux for a SIGKILL when the parent dies, which outlasts the exec of the real program.
@@ -26,6 +28,7 @@ _POLL_SECONDS = 0.1
 _SETTLED_SECONDS = 30  # a child that ends sooner has failed to start
 _FAILED_STARTS = 3
 _FIRST_PAUSE_SECONDS = 0.25
+_GROWTH_SECONDS, _LONGEST_GROWTH, _LEAST_GROWTH_BYTES = 1, 20, 16 << 20
 CANNOT_START = 2  # an exit status that starting again would not cure
 
 
@@ -68,6 +71,20 @@ class Child:
             process_group=0,
         )
         self._started = time.monotonic()
+
+    @property
+    def has_restarted(self) -> bool:
+        return _RESTARTED in self._env
+
+    async def stops_growing(self) -> None:
+        """Wait for a second in which its memory hardly grows, or else for twenty."""
+        with contextlib.suppress(psutil.Error):  # it has ended
+            process = psutil.Process(self._process.pid)
+            for _ in range(_LONGEST_GROWTH):
+                before = process.memory_info().rss
+                await asyncio.sleep(_GROWTH_SECONDS)
+                if process.memory_info().rss < before + _LEAST_GROWTH_BYTES:
+                    return
 
     async def supervise(self) -> None:
         """Start it again whenever it ends. Returns if it cannot start."""

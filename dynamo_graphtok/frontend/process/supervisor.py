@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from ..compat.switches import Switches
-from ..discovery.hub import DiscoveryHub, EntryView
+from ..discovery.hub import DiscoveryHub, EntryView, Readiness
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
 from ..models.peers import THRESHOLDS_SET, catch_up
@@ -105,7 +105,7 @@ class Supervisor:
         helpers[0].on_end.append(partial(overview.ended, stock))
         helpers[0].on_restart = partial(catch_up, stock, replicas)
         if self._routing.has_indexer:
-            helpers.append(self._in_pod(self._commands.start_indexer, self._routing.indexer_view))
+            helpers.append(self._start_indexer())
         near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         verifier = near.fileno()
         if self._plans[0].options.verify_share:
@@ -137,9 +137,25 @@ class Supervisor:
             children.append(child)
         await stack.enter_async_context(supervised(children, self._fail))
 
-    def _in_pod(self, start: Callable[[dict[str, str]], Child], view: EntryView) -> Child:
+    def _start_indexer(self) -> Child:
+        """Start the KV indexer, which gets no query until it has read the caches of the running workers.
+
+        Dynamo offers an index at once, and does not tell when it is whole. Only its memory shows that.
+        """
+        has_models = self._hub.has_models
+
+        async def rebuilt() -> None:
+            if self._commands.config.use_kv_events and (has_models or indexer.has_restarted):
+                await indexer.stops_growing()
+
+        indexer = self._in_pod(self._commands.start_indexer, self._routing.indexer_view, rebuilt)
+        return indexer
+
+    def _in_pod(
+        self, start: Callable[[dict[str, str]], Child], view: EntryView, ready: Readiness | None = None
+    ) -> Child:
         """Start a Dynamo process that gets its discovery from the hub."""
-        variables, withdraw = self._hub.admit(view)
+        variables, withdraw = self._hub.admit(view, ready)
         child = start(variables | {ROUTER_SETTINGS: json.dumps(self._routing.router_settings())})
         child.on_end.append(withdraw)
         return child

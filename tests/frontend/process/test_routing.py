@@ -77,6 +77,7 @@ def test_without_events_each_pod_remembers_all_of_its_decisions(cluster):
 
 def test_with_events_the_index_is_rebuilt_and_a_served_one_reaches_other_pods(cluster):
     with pods(cluster, ["--serve-indexer"], ["--use-remote-indexer"]) as (serving, using):
+        cluster.wait_until(lambda: indexers(cluster), 300)
         assert (len(indexers(cluster)), using.children(INDEXER)) == (1, [])
         conversations = assert_none_astray([*serving.ports, *using.ports])
         for fields in ({}, BY_STOCK):

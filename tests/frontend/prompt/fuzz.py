@@ -4,6 +4,7 @@ Needs `pip install atheris`. An input picks an API and splices pieces of JSON in
 known. The prompt must equal that of a plain parse and a full render, or else the request must not be served.
 """
 
+import asyncio
 import contextlib
 import json
 import random
@@ -44,6 +45,7 @@ BODIES = [
     for api, write in APIS
     for messages, layout in zip(CONVERSATIONS, LAYOUTS * 2, strict=False)
 ]
+LOOP = asyncio.new_event_loop()
 NOT_SERVED = (HandOver, Refusal, *UNREADABLE)
 
 
@@ -60,9 +62,7 @@ def served(api, body, history):
     try:
         turn = Turn(api, body, (), history, Switches())
         turn.read_messages()
-        turn.tokenize(TEMPLATE, TextForIds(), RenderOptions({})).send(None)
-    except StopIteration as done:
-        return done.value.ids
+        return LOOP.run_until_complete(turn.tokenize(TEMPLATE, TextForIds(), RenderOptions({}))).ids
     except NOT_SERVED:
         return None
 
