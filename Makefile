@@ -5,8 +5,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint
 KERNELS := $(wildcard kernels/* tests/support/emulator/*.h tests/support/emulator/*.cpp)
 VLLM ?= 0.36
 VLLM_ENV ?= .venv/vllm
-# uv compiles no bytecode, so the first import must be allowed to.
-VLLM_PYTHON = PYTHONDONTWRITEBYTECODE= $(<D)/bin/python
+VLLM_PYTHON = $(<D)/bin/python
+# The tests start hundreds of processes, and each would otherwise compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup lock programs torch torch-cpu demo test test-discovery lint format sanitize sizing
 .PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents test-evals ttft
