@@ -23,6 +23,8 @@ from .layouts import patched
 from .normalizer import MessageNormalizer
 from .sanitizer import ChangedMessages, Marked, Sanitizer
 
+_Tokens = tuple[tuple[str, str | None], ...]
+
 _NO_ORIGINS = (0,)
 _SCHEMA_KEYS = ("description", "name", "schema", "strict")
 
@@ -88,8 +90,7 @@ class ChatTemplate:
         self._tokens, self._sanitizer, self._sanitizes = tokens, Sanitizer(controls), sanitizes
         self.is_piecewise = "graphtok_boundary" in tokens
         self.reads_clock = "strftime_now" in source
-        self._template = TemplateWithFallback(source := patched(source.replace("\r\n", "\n")))
-        habits = [TemplateHabits(source, self._template, tokens, tools=tools) for tools in (False, True)]
+        self._template, habits = _compiled(*self._arguments[:2])
         self._normalizers, self._substitutes = [*map(MessageNormalizer, habits)], habits[0].substitutes
         self.takes_media = any(each.takes_media for each in habits)
 
@@ -213,6 +214,13 @@ def _in_dynamos_order(response_format: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(16)
-def _made(source: str, tokens: tuple[tuple[str, str | None], ...], *rest: Any) -> ChatTemplate:
-    """Compile a template once in each process, however often it is sent there."""
+def _compiled(source: str, tokens: _Tokens) -> tuple[TemplateWithFallback, list[TemplateHabits]]:
+    """Return a template's function, and its habits without and with tools."""
+    template = TemplateWithFallback(source := patched(source.replace("\r\n", "\n")))
+    return template, [TemplateHabits(source, template, dict(tokens), tools=tools) for tools in (False, True)]
+
+
+@functools.lru_cache(16)
+def _made(source: str, tokens: _Tokens, *rest: Any) -> ChatTemplate:
+    """Build a template once in each process, however often it is sent there."""
     return ChatTemplate(source, dict(tokens), *rest)
