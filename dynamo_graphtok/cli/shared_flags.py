@@ -44,7 +44,12 @@ def add_local_dynamo(parser: argparse.ArgumentParser, title: str, frontends: str
     add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
     add("--start-timeout", type=positive, default=300.0, metavar="S", help="for a frontend to start (300)")
     add("--token-ms", type=non_negative, default=5.0, help="the workers' time per output token (5)")
-    add("--frontend-cores", type=count, metavar="N", help="default: half; with --url, the server's cores")
+    add(
+        "--frontend-cores",
+        type=count,
+        metavar="N",
+        help="the cores that the frontend has (half of a local host's)",
+    )
     add("--generator-cores", type=count, metavar="N", help="default: an eighth; workers get the rest")
     add("--workers", type=count, metavar="N", help="worker processes (default: one for each of their cores)")
     add("--replicas", type=count, metavar="N", help="GraphTok processes, each on a port of its own")

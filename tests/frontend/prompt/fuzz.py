@@ -1,7 +1,8 @@
-"""Fuzz the request splitter, outside CI: `python -m tests.frontend.prompt.fuzz -max_total_time=600 [CORPUS]`.
+"""Fuzz the request splitter, outside CI: `python -m tests.frontend.prompt.fuzz -max_total_time=300 [CORPUS]`.
 
 Needs `pip install atheris`. An input picks an API and splices pieces of JSON into a body whose last turn is
 known. The prompt must equal that of a plain parse and a full render, or else the request must not be served.
+Atheris leaks the results of numpy's comparisons, so run it for five minutes at a time, with a CORPUS folder.
 """
 
 import asyncio
