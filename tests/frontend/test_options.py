@@ -248,6 +248,58 @@ def test_an_echo_has_the_prompts_logprobs(rig, headers, stream, max_tokens):
     assert choice["text"][logprobs["text_offset"][-1] :] == logprobs["tokens"][-1]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_many_logprobs_of_a_prompt_come_through_stock_and_are_the_same(rig, stream):
+    rig.play(" too")
+    prompt = [5 + place % 200 for place in range(12_000)]
+    body = {"model": "qwen3", "echo": True, "logprobs": 4, "prompt_logprobs": 4, "max_tokens": 0}
+    choices = []
+    for size, reason in ((12_000, "prompt_logprobs"), (600, None)):
+        answer = ask(rig.port, COMPLETIONS, body | {"prompt": prompt[:size], "stream": stream})
+        assert (answer.status, answer.handover) == (200, reason)
+        choices += json.loads(answer.text.split("data: ")[-2] if stream else answer.text)["choices"]
+    many, few = choices
+    assert many["logprobs"]["token_logprobs"] == [None, *map(made_up_logprob, prompt[1:])]
+    assert {name: values[:600] for name, values in many["logprobs"].items()} == few["logprobs"]
+    assert (len(many["prompt_logprobs"]), many["prompt_logprobs"][:600]) == (12_000, few["prompt_logprobs"])
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"prompt": "a", "allowed_token_ids": [5] * 510_000}, "500,000 values"),
+        ({"prompt": ["a"] * 128, "allowed_token_ids": [5] * 20_000}, "2,000,000 for all"),
+        ({"prompt": ["a"] * 128, "guided_regex": "a" * 1_100_000}, "128 MiB"),
+        ({"prompt": [5] * 140_000, "n": 128, "return_token_ids": True}, "128 MiB"),
+        ({"prompt": [5] * 20_000, "n": 8, "prompt_logprobs": 20}, "2,000,000 logprobs"),
+    ],
+    ids=["settings", "settings for each prompt", "a text for each prompt", "ids for each choice", "logprobs"],
+)
+def test_a_request_is_not_multiplied_without_bound(rig, headers, fields, named):
+    rig.worker.forget()
+    answer = ask(rig.port, COMPLETIONS, {"model": "qwen3", **fields}, headers)
+    assert (answer.status, rig.worker.requests()) == (413, [])
+    assert named in json.loads(answer.text)["error"]["message"]
+
+
+def test_long_lists_of_ids_are_converted_whole(rig):
+    text = "".join(f"é{number} 🙂" for number in range(6000))
+    wanted = rig.tokenizer.encode(text, add_special_tokens=False)
+    given = rig.post("/tokenize", prompt=text, add_special_tokens=False, return_token_strs=True)
+    assert len(wanted.ids) > 30_000 and (given["tokens"], given["token_strs"]) == (wanted.ids, wanted.tokens)
+    assert rig.post("/detokenize", tokens=wanted.ids) == {"prompt": text}
+    assert rig.post("/tokenize", prompt="", add_special_tokens=False)["tokens"] == []
+
+
+def test_a_bare_refusal_of_a_prompt_past_the_context_is_an_overflow(rig):
+    """That is how Dynamo refuses ids that do not fit in one of its messages."""
+    rig.worker.play(Script([], error="private", error_status=400))
+    for prompt, code in (("\x01" * 2_200_000, "context_length_exceeded"), ("a", None)):
+        answer = ask(rig.port, COMPLETIONS, {"model": "qwen3", "prompt": prompt})
+        assert (answer.status, json.loads(answer.text)["error"]["code"]) == (400, code)
+
+
 def test_the_prompts_logprobs_outlast_a_stop_string(rig):
     rig.play("one two three four five six", tokens_per_chunk=1, chunk_delay=0.06)
     (choice,) = rig.post(COMPLETIONS, prompt=[5, 6], prompt_logprobs=0, stop=" two", stream=True)[-1][

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import orjson
+
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.replies import Run
 
@@ -80,7 +82,7 @@ class ChoicesWriter(abc.ABC):
         return data_event({"error": error_object(refusal) | {"code": refusal.code or refusal.status}}) + DONE
 
     def whole(self, *runs: list[Run]) -> bytes:
-        choices = [*map(self._whole_choice, runs, range(len(runs)))]
+        choices = [orjson.Fragment(dumps(each)) for each in map(self._whole_choice, runs, range(len(runs)))]
         whole = {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
         return dumps(whole | self._top_level(0, is_last=True))
 

@@ -105,8 +105,12 @@ def arguments_object(arguments: str) -> Any:
 
 
 def dumps(value: Any) -> bytes:
-    """Return JSON, in which numpy's arrays of ids are lists."""
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    """Return JSON, in which numpy's arrays of ids are lists, and a `Raw` stays as it is."""
+    return orjson.dumps(value, _fragment, orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _fragment(raw: msgspec.Raw) -> orjson.Fragment:
+    return orjson.Fragment(bytes(memoryview(raw)))
 
 
 def new_id(prefix: str) -> str:

@@ -21,7 +21,6 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
-TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
 MAX_STOPS, MAX_CHOICES = 32, 128
 
 
@@ -111,7 +110,7 @@ class Sampling(Struct, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
-    logit_bias: dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: dict[U32, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     allowed_token_ids: list[U32] | None = None
     bad_words: (
         Annotated[list[Annotated[str, Meta(pattern=r"\S", max_length=256)]], Meta(max_length=256)] | None

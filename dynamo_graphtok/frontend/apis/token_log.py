@@ -6,12 +6,15 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
+from msgspec import Raw, json
 
 from dynamo_graphtok.tokenizer.decoding import Decoder
 
 from .settings import Settings
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_VALUES_PER_SCORE, _IDS_PER_VALUE = 20, 100  # by the time that each takes to write
 _REPORTED_WITHOUT_A_LOG = {"stop_reason"}
 
 
@@ -66,6 +69,12 @@ class TokenLog:
         """Whether the reply may be cancelled. Engines send the prompt's logprobs only at its end."""
         return not self._scores_prompt or "prompt_logprobs" in self.engine_data
 
+    @property
+    def unwritten(self) -> int:
+        """About how many values the reply's end may have to list."""
+        scores = (len(self._scored) + len(self.prompt) * self._scores_prompt) * _VALUES_PER_SCORE
+        return scores + len(self.prompt) // _IDS_PER_VALUE
+
     def add(self, chunk: dict[str, Any]) -> None:
         """Take in a worker's chunk. One from stock names its `scored_ids`, since those can lag behind."""
         self._ids += chunk["token_ids"]
@@ -92,8 +101,10 @@ class TokenLog:
 
     def scored_prompt(self) -> Iterator[ScoredToken]:
         """Yield the prompt's tokens, once the reply has ended."""
-        places = self.engine_data.get("prompt_logprobs") or repeat(None)
-        for token, place in zip(self.prompt.tolist(), places, strict=False):
+        places = self.engine_data.get("prompt_logprobs")
+        if type(places) is Raw:  # from stock, and perhaps too long to parse at once
+            places = map(json.decode, json.decode(places, type=list[Raw]))
+        for token, place in zip(self.prompt.tolist(), places or repeat(None), strict=False):
             candidates = _ranked((int(key), entry["logprob"]) for key, entry in (place or {}).items())
             yield ScoredToken(token, dict(candidates).get(token), candidates)
 
@@ -110,10 +121,14 @@ class TokenLog:
         """Return as many of a place's candidates as the client asked for."""
         return scored.candidates[: self._top]
 
-    def entry(self, scored: ScoredToken) -> dict[str, Any]:
-        """Return a token's logprobs as chat completions and Responses list them."""
+    def entry(self, scored: ScoredToken, **more: int) -> orjson.Fragment:
+        """Return a token's logprobs as chat completions and Responses list them.
+
+        It is JSON at once: as objects, those of a long reply would keep the garbage collector busy.
+        """
         top = [self._entry(*candidate) for candidate in self.likeliest(scored)]
-        return self._entry(scored.token, scored.logprob) | {"top_logprobs": top}
+        own = self._entry(scored.token, scored.logprob)
+        return orjson.Fragment(orjson.dumps({**own, "top_logprobs": top, **more}))
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": self.name(token), "logprob": logprob, "bytes": [*self.piece(token)]}

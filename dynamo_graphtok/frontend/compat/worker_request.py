@@ -146,7 +146,8 @@ def _extra_arguments(settings: Settings, nvext: NvExt, salt: str | None, card: C
     if options := {name: value for name in _PASSED_ON if (value := getattr(settings, name)) is not None}:
         extra["sampling_options"] = options
     if settings.logit_bias:
-        extra.setdefault("sampling_options", {})["logit_bias"] = settings.logit_bias
+        biases = {str(token): bias for token, bias in settings.logit_bias.items()}
+        extra.setdefault("sampling_options", {})["logit_bias"] = biases
     if passed := {name: value for name, value in passed.items() if value is not None}:
         extra["nvext"] = passed
     if card.runtime["reasoning_parser"] and settings.chat_template_args is not None:

@@ -26,6 +26,7 @@ REASONS = {
     "nvext": Reason(Way.ROUTED, needs_messages=True),
     "request_trace": Reason(Way.ROUTED),
     "nvext_extra_fields": Reason(Way.ROUTED),
+    "prompt_logprobs": Reason(Way.ROUTED),
     "session_affinity": Reason(Way.ROUTED),
     "structural_tag": Reason(Way.ROUTED),
     "worker": Reason(Way.NOT_OURS),
@@ -35,10 +36,12 @@ REASONS = {
     "route": Reason(Way.NOT_OURS),
 }
 _ROUTERS_FIELDS = {"worker_id", "timing"}  # the routed engine tells neither
+# The bindings make objects of a chunk's values in one call, during which no other request moves.
+_MOST_PROMPT_LOGPROBS = 50_000
 
 
 def routing_reason(
-    settings: Settings, switches: Switches, *, has_media: bool, has_session: bool
+    settings: Settings, switches: Switches, longest_prompt: int, *, has_media: bool, has_session: bool
 ) -> str | None:
     """Return why only stock can route a request, if Dynamo's Python bindings cannot."""
     if has_media or settings.mm_processor_kwargs is not None or settings.media_io_kwargs is not None:
@@ -50,4 +53,8 @@ def routing_reason(
         return "request_trace"
     if nvext and not _ROUTERS_FIELDS.isdisjoint(settings.extra_fields):
         return "nvext_extra_fields"
+    if (others := settings.prompt_logprobs) is not None and longest_prompt * (
+        1 + others
+    ) > _MOST_PROMPT_LOGPROBS:
+        return "prompt_logprobs"
     return "session_affinity" if has_session and switches.session_affinity else None

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import orjson
 from blake3 import blake3
-from msgspec import Struct
+from msgspec import Raw, Struct
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from dynamo_graphtok.chat.outcomes import Refusal
@@ -46,12 +46,12 @@ class _StockChunk(Struct):
     """Stock's own reading of the reply is skipped."""
 
     choices: list[_StockChoice] = []
-    nvext: dict[str, Any] = {}
+    nvext: dict[str, Raw] = {}
     usage: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
 
 
-_stock_chunk = msgspec.json.Decoder(_StockChunk).decode
+_stock_chunk, _value = msgspec.json.Decoder(_StockChunk).decode, msgspec.json.Decoder().decode
 
 
 def stock_headers(
@@ -91,11 +91,11 @@ class StockRoute:
             nvext["backend_instance_id"] = nvext["decode_worker_id"] = pin.worker
         if choice and "seed" in fields:  # as vLLM seeds its choices
             fields = fields | {"seed": (fields["seed"] + choice) % (1 << 63)}
-        self._body = dumps(fields | {"nvext": nvext})
+        self._fields = fields | {"nvext": nvext}
         self._response: aiohttp.ClientResponse | None = None
 
     async def open(self) -> AsyncIterator[Any]:
-        body, self._body = self._body, b""
+        body, self._fields = dumps(self._fields), {}
         deadline = time.monotonic() + _LOADING_SECONDS
         for attempt in itertools.count(1):
             self._response = response = await self._stock.post(self._path, body, self._headers, self._model)
@@ -115,11 +115,14 @@ class StockRoute:
     async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Received]:
         """Yield one chunk for each read, and a last one with the finish reason and the usage."""
         last: dict[str, Any] = {"token_ids": [], "finish_reason": "stop" if self._is_query else None}
-        rest, count = b"", 0
+        rest, count = bytearray(), 0
         # If stock ends, the reply is left without a finish reason.
         with contextlib.closing(response), contextlib.suppress(aiohttp.ClientError):
             async for data in pieces(response, self._stock.merge_seconds):
-                *lines, rest = (rest + data).split(b"\n")
+                rest += data
+                if b"\n" not in data:  # one event can have many megabytes
+                    continue
+                *lines, rest = rest.split(b"\n")
                 given = [_stock_chunk(line[6:]) for line in lines if line.startswith(b"data: {")]
                 if (chunk := _merged(given, last))["token_ids"] or len(chunk) > 1:
                     count += len(chunk["token_ids"])
@@ -141,7 +144,7 @@ def _merged(given: list[_StockChunk], last: dict[str, Any]) -> dict[str, Any]:
     """Return the worker's chunk that these add up to. What ends the reply goes into `last`."""
     chunk: dict[str, Any] = {"token_ids": []}
     for each in given:
-        nvext = each.nvext
+        nvext = {name: raw if name == "prompt_logprobs" else _value(raw) for name, raw in each.nvext.items()}
         chunk["token_ids"] += nvext.pop("completion_token_ids", ())
         if each.usage:
             last["completion_usage"] = each.usage | {"completion_tokens_details": None}

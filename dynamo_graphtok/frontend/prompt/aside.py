@@ -12,10 +12,10 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -111,6 +111,19 @@ def before_parsing(*texts: bytes | memoryview) -> None:
             _check_values(b"".join(texts))
     elif patience is not UNLIMITED and (size > _QUICK_BYTES or sum(map(_commas, texts)) > _QUICK_COMMAS):
         raise Interrupted
+
+
+def before_writing(values: int) -> None:
+    """Tell `patiently` that its step will work through this many values, before it changes anything."""
+    patience = PATIENCE.get()
+    if values > _QUICK_COMMAS and patience is not UNLIMITED and not isinstance(patience, _InThread):
+        raise Interrupted
+
+
+def slices(values: Any) -> Iterator[Any]:
+    """Cut a list or an array into parts that a library handles quickly, for a step that runs `patiently`."""
+    before_writing(len(values))
+    return (values[start : start + _QUICK_COMMAS] for start in range(0, len(values), _QUICK_COMMAS))
 
 
 def _commas(text: bytes | memoryview) -> int:

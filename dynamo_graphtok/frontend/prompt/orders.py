@@ -25,6 +25,7 @@ from ..handover.reasons import REASONS, routing_reason
 from ..handover.stock_request import StockRequest
 from .aside import patiently
 from .history import History
+from .multiples import check_bytes, check_multiples
 from .preprocessor import ChatPrompt, Preprocessor
 from .turn import TokenizedPrompt, Turn, history_key
 
@@ -53,7 +54,7 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
     (template, replies), switches = model.chat_format, model.switches
     request = _worker_request(model, settings, headers, replies, has_tools=bool(asked.tools))
     has_media, has_session = turn.messages.has_media, "agent_context" in request
-    reason = routing_reason(settings, switches, has_media=has_media, has_session=has_session)
+    reason = routing_reason(settings, switches, prompt.tokens, has_media=has_media, has_session=has_session)
     try:
         guided_json = add_guidance(request, asked, settings.chat_template_args, prompt.tail, model.card)
         has_grammar = "guided_decoding" in request["sampling_options"]
@@ -76,6 +77,7 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
         if asked.tools and needs_tools:
             fields |= stock_request.tool_fields(settings, asked.tools)
         through_stock = StockRequest(reason, fields)
+    check_multiples(settings, [prompt], request, through_stock)
     start_reader = _reader(
         replies,
         request,
@@ -111,9 +113,8 @@ async def completion_order(
         else:
             prompts.append(model.given_prompt(given))
         if completion.echo:
-            echoes.append(
-                prompt_text(given) if isinstance(given, Raw) else model.tokenizer.decode(given, False)
-            )
+            echoes.append(prompt_text(given) if isinstance(given, Raw) else await model.text_of(given))
+            check_bytes(sum(map(len, echoes)))
     request = await patiently(
         lambda: _worker_request(model, settings, headers, model.plain_replies, has_tools=False)
     )
@@ -121,11 +122,13 @@ async def completion_order(
         request["sampling_options"]["guided_decoding"] = grammar
     if has_session := "agent_context" in request:
         request["agent_context"]["input_trigger"] = "other"
-    reason = routing_reason(settings, switches, has_media=False, has_session=has_session)
+    longest = max([prompt.tokens for prompt in prompts])
+    reason = routing_reason(settings, switches, longest, has_media=False, has_session=has_session)
     _check_logit_bias(model, settings, reason)
     through_stock = (
         StockRequest(reason, stock_request.completion_fields(settings, request)) if reason else None
     )
+    await patiently(lambda: check_multiples(settings, prompts, request, through_stock, sum(map(len, echoes))))
     start_writer = functools.partial(completion.writer, settings, echoes, switches=switches)
     return WorkOrder(
         settings, prompts, request, _reader(model.plain_replies, request), start_writer, through_stock

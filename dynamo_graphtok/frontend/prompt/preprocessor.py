@@ -23,8 +23,9 @@ from ..compat.thinking import template_arguments
 from ..compat.worker_request import thinking_budget
 from ..metrics.replica import Metrics
 from ..reply.pacing import Pace
-from .aside import patiently
+from .aside import patiently, slices
 from .history import History, Match
+from .multiples import check_bytes
 from .oversize import check_start
 from .records import StoredPlan, StoredTurn
 from .turn import SHORTEST_KEPT, RenderOptions, TokenizedPrompt, Turn
@@ -148,6 +149,18 @@ class Preprocessor:
         self.check_ids(ids, "prompt")
         tail = self.tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
         return TokenizedPrompt(array("I", ids).tobytes(), tail)
+
+    async def text_of(self, ids: list[int]) -> str:
+        """Decode a client's ids, special ones included."""
+
+        def decode() -> str:
+            stream, parts, size = self.tokenizer.model.decoder.stream(False), [], 0
+            for some in slices(ids):
+                parts.append(stream.feed(some))
+                check_bytes(size := size + len(parts[-1]))
+            return "".join([*parts, stream.finish()])
+
+        return await patiently(decode)
 
     def check_ids(self, ids: list[int], field: str) -> None:
         if ids and max(ids) >= (size := max(self.card.vocabulary_size, self.tokenizer.vocab_size)):

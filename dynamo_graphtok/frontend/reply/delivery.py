@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ from dynamo_graphtok.chat.replies import Run
 
 from ..apis.base import Reply
 from ..compat.failures import KINDS, WorkerFailure, refusal_for
-from ..compat.overflow import ContextOverflow, check_budget
+from ..compat.overflow import ContextOverflow, check_budget, longest_prompt
 from ..compat.worker_request import interval_setting
 from ..metrics.requests import RequestRecord
+from ..prompt.aside import before_writing, patiently
 from ..prompt.preprocessor import Preprocessor
 from ..server.drain import refused_at_drains_end
 from ..server.gate import Gate
@@ -53,7 +54,7 @@ class Delivery:
         if self.record.streamed:
             return await self._stream(request)
         await self._generate(None)
-        body = self.writer.whole(*map(_last_runs, self.replies))
+        body = await self._last_bytes(self.writer.whole)
         self.record.succeeded(self.replies)
         if self.keep:
             await self.keep(self.writer)
@@ -79,7 +80,8 @@ class Delivery:
                 await self.keep(writer)
             raise
         else:
-            response, last = await stream.begin(), writer.end(*map(_last_runs, self.replies))
+            stream.close()  # no keep-alive may use the writer beside its end
+            response, last = await stream.begin(), await self._last_bytes(writer.end)
             self.record.succeeded(self.replies)
         finally:
             stream.close()
@@ -87,6 +89,18 @@ class Delivery:
             await self.keep(writer)
         await stream.end(last)
         return response
+
+    async def _last_bytes(self, write: Callable[..., bytes]) -> bytes:
+        """Have the writer finish. Logprobs and echoes can make that long, and it then runs in a thread."""
+        runs, logs = [*map(_last_runs, self.replies)], [reply.log for reply in self.replies if reply.log]
+        if not logs and len(runs) == 1:
+            return write(*runs)
+
+        def step() -> bytes:
+            before_writing(sum([log.unwritten for log in logs]))
+            return write(*runs)
+
+        return await patiently(step)
 
     async def _generate(self, stream: EventStream | None) -> None:
         """Route the requests, and read their replies to the end. Raises `Refusal`."""
@@ -120,12 +134,22 @@ class Delivery:
             else:
                 await _read_choices(chunks, coalescers, switches.stream_timeout_seconds)
         except WorkerFailure as failure:
-            raise refusal_for(failure.args[0], replies[0].prompt_tokens, self.max_tokens) from None
+            raise self._refusal(failure, replies[0].prompt_tokens) from None
         finally:
             if not any(coalescer.ended for coalescer in coalescers):
                 route.cancel()
         if isinstance(route, EngineRoute) and not self.pace.was_ignored:  # stock asks for no interval
             self._advise_on_chunks()
+
+    def _refusal(self, failure: WorkerFailure, tokens: int) -> Refusal:
+        refusal, limit = (
+            refusal_for(failure.args[0], tokens, self.max_tokens),
+            longest_prompt(self.model.card),
+        )
+        # Dynamo gives no cause when a prompt is too long even for one of its messages.
+        if limit and tokens > limit and refusal.message == KINDS[400].message:
+            return ContextOverflow(limit, tokens)
+        return refusal
 
     def _advise_on_chunks(self) -> None:
         """Log, once for a model, that its workers need a setting to send larger chunks."""
@@ -165,6 +189,7 @@ async def _all_or_none(steps: Iterable[Coroutine[Any, Any, None]]) -> None:
         async with asyncio.TaskGroup() as group:
             for step in steps:
                 group.create_task(step)
+                await asyncio.sleep(0)  # other requests get a turn between the starts
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 

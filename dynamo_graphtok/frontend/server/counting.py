@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 from aiohttp import web
 
 from dynamo_graphtok.chat.outcomes import HandOver, Refusal
@@ -17,7 +18,7 @@ from ..apis.base import UNREADABLE, Api, unreadable
 from ..apis.chat import CHAT, LenientChatRequest
 from ..apis.conversion import dumps
 from ..apis.settings import U32
-from ..prompt.aside import parsed, patiently
+from ..prompt.aside import parsed, patiently, slices
 from ..prompt.preprocessor import Preprocessor
 from .admission import Place
 from .path import RequestPath, Transfer, tokenized_headers
@@ -80,19 +81,28 @@ async def tokenize(path: RequestPath, request: web.BaseRequest, api: Api) -> web
                 raise HandOver("media")
             if options.add_special_tokens:
                 ids = join_ids([ids], *tokenizer.model.special_ids)
-    names = None
+    fields: dict[str, Any] = {
+        "count": len(ids),
+        "max_model_len": model.card.context_length,
+        "token_strs": None,
+    }
+    fields["tokens"] = await patiently(lambda: _list(slices(ids)))
     if options.return_token_strs:
-        names = await patiently(lambda: [tokenizer.id_to_token(each) for each in ids.data])
-    return _json(
-        {"count": len(ids), "max_model_len": model.card.context_length, "tokens": ids, "token_strs": names}
-    )
+        name = functools.cache(tokenizer.id_to_token)
+        fields["token_strs"] = await patiently(lambda: _list([*map(name, some)] for some in slices(ids.data)))
+    return _json(fields)
+
+
+def _list(parts: Iterable[Any]) -> orjson.Fragment:
+    """Return the JSON of one list that has the values of all these."""
+    return orjson.Fragment(b"[%b]" % b",".join([dumps(part)[1:-1] for part in parts]))
 
 
 async def detokenize(path: RequestPath, request: web.BaseRequest, _: Api) -> web.StreamResponse:
     """Answer with the text of `tokens`, special ones included."""
     async with _vllm_request(path, request, _DetokenizeOptions) as (_body, options, model):
         model.check_ids(options.tokens, "tokens")
-        return _json({"prompt": model.tokenizer.decode(options.tokens, skip_special_tokens=False)})
+        return _json({"prompt": await model.text_of(options.tokens)})
 
 
 @contextlib.asynccontextmanager

@@ -89,7 +89,7 @@ class ChatWriter(ChoicesWriter):
         if log := (reply := self._replies[index]).log:
             count = reply.reader.token_count
             if scored := log.take_scored(count):
-                entries = [log.entry(each) | {"token_id": each.token} for each in scored]
+                entries = [log.entry(each, token_id=each.token) for each in scored]
                 choice["logprobs"] = {"content": entries, "refusal": None}
             if self._returns_ids:
                 choice["token_ids"] = log.take_ids(count, "token_ids")

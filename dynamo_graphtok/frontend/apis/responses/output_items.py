@@ -65,7 +65,7 @@ class MessageItem(OutputItem):
 
     def __init__(self) -> None:
         super().__init__("message", "msg", role="assistant", content=[])
-        self.logprobs: list[dict[str, Any]] = []
+        self.logprobs: list[Any] = []
 
     def opening(self) -> Iterator[Event]:
         yield "content_part.added", {"content_index": 0, "part": _output_text("", [])}

@@ -2,7 +2,8 @@
 
 import bisect
 from collections import deque
-from typing import Any
+
+import orjson
 
 from ..base import Reply
 from ..token_log import ScoredToken, TokenLog
@@ -31,7 +32,7 @@ class TextLogprobs:
         self._place = start + len(data)
         return range(bisect.bisect_right(self._ends, start), bisect.bisect_left(self._ends, self._place) + 1)
 
-    def entries(self, text: str) -> list[dict[str, Any]]:
+    def entries(self, text: str) -> list[orjson.Fragment]:
         """Return the logprobs of a piece of a message. A token that two pieces share goes with the first."""
         tokens = self.skip(text)
         self._wanted += range(max(tokens.start, self._next), tokens.stop)
