@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 MAX_INTERVAL = 64  # a worker makes up to this many tokens for nothing after a stop string
-_LONGEST_HOLD = 4  # times the merge time
+_LONGEST_HOLD = 4  # times the merge time, once a request has waited that long to start
 _READS_WHEN_BEHIND = 2  # chunks that are further apart than this many reads were waited for
 _GUESSED_DELAY = 4  # how much of a first, late reply's time is taken to be the frontend's own
 _GAIN, _DEVIATIONS = 1 / 8, 2
@@ -37,8 +37,8 @@ class Pace:
         return Pace(self._merge_seconds)
 
     def chunk_size(self, queued_seconds: float = 0) -> ChunkSize:
-        """Return the size for a new request. After a long wait it is larger, which shortens the queue."""
-        seconds = min(max(self._merge_seconds, queued_seconds), _LONGEST_HOLD * self._merge_seconds)
+        """Return the size for a new request. After a wait it is larger, which shortens the queue."""
+        seconds = max(self._merge_seconds, _LONGEST_HOLD * min(queued_seconds, self._merge_seconds))
         slow = max(self._mean + _DEVIATIONS * self._deviation, 1e-9)
         return ChunkSize(seconds, max(1, int(min(seconds / slow, MAX_INTERVAL))) if self.is_known else None)
 

@@ -122,10 +122,10 @@ class CostTest:
             cell.warm_up = frontend.make_live(traffic.conversations or 0, case.visits)
             if cell.warm_up or not frontend.runner.latest:
                 with frontend.short_replies(_LIGHT_REPLY_TOKENS):
-                    frontend.probe(_SETTLE_SECONDS, traffic.cold_share)
+                    frontend.probe(_SETTLE_SECONDS, traffic.cold_share, queues=False)
 
         def probe(cell: CostCell, frontend: LoadedFrontend) -> None:
-            cell.probes.append(frontend.probe(flags.probe, traffic.cold_share))
+            cell.probes.append(frontend.probe(flags.probe, traffic.cold_share, queues=False))
 
         self._each(row.cells, lambda _, frontend: frontend.set_up(scenario))
         self._each(row.cells, lambda _, frontend: frontend.wait_ready())

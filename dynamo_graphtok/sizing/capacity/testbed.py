@@ -36,6 +36,7 @@ _LOCAL_ONLY = (
     "shared_indexer",
 )
 _URL_PARALLELISM = 8  # assumed of a server whose cores are unknown
+_QUEUE_SECONDS, _PILOT_SECONDS = 0.3, 1
 _CACHE_SLACK = 1.5  # for turns that were rewound, and for workers that get more than their share
 
 
@@ -214,15 +215,22 @@ class LoadedFrontend:
         self._rate = self._rate or opened.rate
         return opened
 
-    def probe(self, seconds: float, cold_share: float = 0.0) -> Probe:
-        """Saturate the frontend for `seconds`, after one reply's length of unmeasured load."""
-        probe = _usable(self.runner.probe(seconds, self._waiting, cold_share))
+    def probe(self, seconds: float, cold_share: float = 0.0, *, queues: bool = True) -> Probe:
+        """Saturate the frontend for `seconds`, after one reply's length of unmeasured load.
+
+        If it `queues`, requests wait as they do in a trial at the limit, where a server may work differently.
+        """
+        if queues and not self._rate:
+            with self.short_replies(1):
+                self.probe(min(seconds, _PILOT_SECONDS), cold_share, queues=False)
+        waiting = max(self._waiting, round(self._rate * _QUEUE_SECONDS * queues))
+        probe = _usable(self.runner.probe(seconds, waiting, cold_share))
         self._rate = probe.rate
         return probe
 
     @property
     def _waiting(self) -> int:
-        """About a second's work in the queue keeps every replica busy, and drains quickly."""
+        """So many requests keep every replica busy, and drain quickly."""
         return min(max(round(self._rate), 3 * self._parallel), 12 * self._parallel)
 
 

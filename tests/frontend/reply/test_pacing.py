@@ -16,7 +16,7 @@ def test_the_interval_fits_in_the_merge_time(seconds, interval):
     assert measured(seconds).chunk_size() == (0.1, interval)
 
 
-@pytest.mark.parametrize(("queued", "size"), [(0.09, (0.1, 4)), (0.25, (0.25, 10)), (9, (0.4, 16))])
+@pytest.mark.parametrize(("queued", "size"), [(0.02, (0.1, 4)), (0.0625, (0.25, 10)), (9, (0.4, 16))])
 def test_a_long_wait_in_the_queue_makes_chunks_larger(queued, size):
     assert measured(0.0249).chunk_size(queued) == size
 
