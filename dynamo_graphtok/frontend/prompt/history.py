@@ -199,7 +199,9 @@ class History:
             turn.ids = StoredIds(tokenizer, os.urandom(_DIGEST_BYTES), memo.bookmarks)
             with self._ids.briefly_locked() as has_lock:
                 if has_lock:
-                    self._ids.replace(conversation, memo.ids, turn.ids.seal, grows=True)
+                    is_there = earlier and earlier.ids and self._ids.ends_with(conversation, earlier.ids.seal)
+                    same = memo.kept_bytes if is_there else 0
+                    self._ids.replace(conversation, memo.ids, turn.ids.seal, grows=True, same=same)
         try:
             data = _encode(turn)
         except OverflowError:  # a loop compared its index with a huge number of the client's

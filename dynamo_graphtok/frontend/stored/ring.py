@@ -55,7 +55,7 @@ def ring_memory(size: int) -> int:
 class SharedRing:
     """One process's view of a `ring_memory`. A value expires `seconds` after its last use.
 
-    `get` and `put` are for values that never change, and wait for the lock. `read`, `replace` and `shrink`
+    `get` and `put` are for values that never change, and wait for the lock. `read` and the methods after it
     are for a cache, and are called inside `briefly_locked`.
 
     Attributes:
@@ -124,14 +124,20 @@ class SharedRing:
         start = position % self._words[_SIZE] + _HEADER.size
         return bytes(self._ring[start : start + size]) if size <= most_bytes else b""
 
-    def replace(self, key: bytes, *parts: bytes, grows: bool = False) -> bool:
+    def ends_with(self, key: bytes, end: bytes) -> bool:
+        position, _, size = self._find(key)
+        stop = position % self._words[_SIZE] + _HEADER.size + size
+        return size >= len(end) and self._ring[stop - len(end) : stop] == end
+
+    def replace(self, key: bytes, *parts: bytes, grows: bool = False, same: int = 0) -> bool:
         """Make the parts, joined, the key's value, and tell whether it could stay where it was.
 
+        The first `same` bytes of the first part must be those of the present value, and are then not written.
         A process that dies here leaves the key with its old value or with none.
         """
         (position, room, _), size = self._find(key), sum(map(len, parts))
         if size <= room and self._renew(position):
-            self._write(position, parts)
+            self._write(position, [memoryview(parts[0])[same:], *parts[1:]], same)
             return True
         if size <= self.most_bytes:
             new = self._append(key, parts, size + size // _SPARE_SHARE if grows else size)
@@ -224,10 +230,11 @@ class SharedRing:
         words[bucket] = position
         return position
 
-    def _write(self, position: int, parts: Sequence[bytes | memoryview]) -> None:
+    def _write(self, position: int, parts: Sequence[bytes | memoryview], skipped: int = 0) -> None:
         """The value's size is zero until all of it is there."""
         ring = self._ring
-        start = end = position % self._words[_SIZE] + _HEADER.size
+        start = position % self._words[_SIZE] + _HEADER.size
+        end = start + skipped
         _VALUE_SIZE.pack_into(ring, start - _VALUE_SIZE.size, 0)
         for part in parts:
             ring[end : end + len(part)] = part

@@ -46,6 +46,7 @@ class Memo(NamedTuple):
     bookmarks: list[list[Bookmark]]  # of each section
     drop_nul: bool
     cuts: Cuts  # tells which tokenizer it is from
+    kept_bytes: int = 0  # at the start of `ids`, which are those of the memo that this one was made from
 
 
 def _unchanged(old: Section, new: Section, known: int) -> int:
@@ -109,7 +110,8 @@ class SpanRepair:
                 marks = [Bookmark(position, tokens + shift, rest) for position, tokens, rest in marks]
             added = builder.finish_section(section, marks[-1].position if marks else 0)
             bookmarks.append(_thinned(marks + added, len(marks)))
-        return Memo(builder.finish(), tuple(spans.sections), bookmarks, spans.drop_nul, self._cuts)
+        kept = ID_BYTES * self._valid[resume][-1].tokens if resume >= 0 else 0
+        return Memo(builder.finish(), tuple(spans.sections), bookmarks, spans.drop_nul, self._cuts, kept)
 
 
 def _thinned(marks: list[Bookmark], old: int) -> list[Bookmark]:

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -97,6 +98,24 @@ def test_ids_that_a_rival_turn_has_replaced_are_not_used():
     ids = asyncio.run(waiting.tokenize(compiled(PLAIN), tokenizer(), RenderOptions({}))).ids
     text = "".join(message["content"] for message in body["messages"])
     assert np.frombuffer(ids, np.uint32).tolist() == expected("smollm2", text)
+
+
+def test_a_turn_whose_ids_were_replaced_while_it_was_encoded_stores_all_of_its_own(monkeypatch):
+    first, second = pod(MIB, MIB, 2)
+    messages = [says("user", f"Part {number}. " * 30) for number in range(100)]
+    serve(first, {"messages": messages})
+    add = first.add
+
+    def after_a_rival(*arguments):
+        with ThreadPoolExecutor() as other:
+            other.submit(serve, second, {"messages": [*messages[:90], says("user", "Else. " * 100)]}).result()
+        add(*arguments)
+
+    monkeypatch.setattr(first, "add", after_a_rival)
+    serve(first, {"messages": [*messages, ASK]})
+    for last in ({"messages": [*messages, ASK, ASK]}, {"messages": [*messages, ASK, ASK, ASK]}):
+        shared, ids = serve(second, last)
+        assert shared > 90 and ids == serve(History(0, 0), last)[1]
 
 
 @pytest.mark.parametrize(("api", "write"), APIS)
