@@ -64,10 +64,19 @@ class ChunkCoalescer:
             WorkerFailure: The worker or the router reported an error.
             Refusal: The reply broke off, or nothing came for `timeout_seconds`, if that is not 0.
         """
-        reader, finish_reason = self._reply.reader, None
+        reader, finish_reason, next_item = self._reply.reader, None, aiter(chunks).__anext__
         try:
             async with asyncio.timeout(timeout_seconds or None) as limit:
-                while (chunk := await self._next(chunks)) is not None:
+                while True:
+                    try:  # not `async for`: only what the stream raises is the worker's failure
+                        chunk = (await next_item()).data()
+                    except StopAsyncIteration:
+                        self.ended = True
+                        break
+                    except Exception as error:
+                        raise WorkerFailure(error.with_traceback(None)) from None
+                    if chunk is None:  # an annotation
+                        continue
                     finish_reason = self._take_in(chunk) or finish_reason
                     if finish_reason:
                         limit.reschedule(self._loop.time() + _END_SECONDS + self._gate.slowest_ping(1))
@@ -99,16 +108,6 @@ class ChunkCoalescer:
                 raise Refusal(*_UNFINISHED[finish_reason])
         self._measure()
         self._finish(finish_reason)
-
-    async def _next(self, chunks: AsyncIterator[Any]) -> dict[str, Any] | None:
-        try:
-            async for item in chunks:
-                if (chunk := item.data()) is not None:  # and not an annotation
-                    return chunk
-        except Exception as error:
-            raise WorkerFailure(error.with_traceback(None)) from None
-        self.ended = True
-        return None
 
     def _take_in(self, chunk: dict[str, Any]) -> Any:
         """Return the chunk's finish reason."""
