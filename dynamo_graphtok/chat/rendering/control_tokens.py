@@ -42,10 +42,11 @@ def control_tokens(
 class TokenMarker:
     """Puts some tokens between an opening and a closing mark."""
 
-    def __init__(self, tokens: Iterable[str], marks: tuple[str, str] = PRIVATE_MARKS) -> None:
+    def __init__(self, tokens: Iterable[str], marks: tuple[str, str] = PRIVATE_MARKS, place: int = 0) -> None:
+        """The opening mark goes after the first `place` characters of a token."""
         self.tokens = sorted(tokens)
         self._pattern = re.compile(longest_of(self.tokens) if self.tokens else "(?!)")
-        self._opening, self._closing = marks
+        self._marked = lambda found: found[0][:place] + marks[0] + found[0][place:] + marks[1]
 
     def changes(self, text: str) -> bool:
         return PRIVATE_MARKS[0] in text or PRIVATE_MARKS[1] in text or bool(self._pattern.search(text))
@@ -54,7 +55,7 @@ class TokenMarker:
         """Mark a text, or the values in lists, tuples and dicts. As in transformers, keys are left alone."""
         if type(value) is str:
             text = value.replace(PRIVATE_MARKS[0], "").replace(PRIVATE_MARKS[1], "")
-            return self._pattern.sub(lambda found: self._opening + found[0] + self._closing, text)
+            return self._pattern.sub(self._marked, text)
         if isinstance(value, dict):
             return {key: self.marked(inner) for key, inner in value.items()}
         return list(map(self.marked, value)) if isinstance(value, list | tuple) else value

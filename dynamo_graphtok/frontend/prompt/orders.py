@@ -8,6 +8,7 @@ from msgspec import Raw
 from multidict import CIMultiDictProxy
 
 from dynamo_graphtok.chat.outcomes import HandOver
+from dynamo_graphtok.chat.rendering.dynamo.sanitizer import Marked
 from dynamo_graphtok.chat.replies import ReplyFormat, ReplyReader, StopConditions
 
 from ..apis.base import Reply, ReplyWriter
@@ -69,7 +70,9 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
         fields = stock_request.chat_fields(settings, request)
         fields["messages"] = stock_request.STAND_IN_MESSAGES[trigger]
         if needs_messages := REASONS[reason].needs_messages or switches.records_payloads:
-            arranged = template.arranged(turn.whole_messages(), bool(asked.tools))
+            # With media, stock also gives the worker its own text of the prompt, which some tokenize.
+            marked = prompt.marked if reason == "media" else Marked.OFF
+            arranged = template.arranged(turn.whole_messages(), bool(asked.tools), marked)
             fields["messages"] = [*map(stock_request.as_stock_takes, arranged)]
             if settings.continue_final_message:
                 fields |= {"continue_final_message": True, "add_generation_prompt": False}

@@ -10,6 +10,7 @@ import msgspec
 
 from dynamo_graphtok.chat.outcomes import Refusal
 from dynamo_graphtok.chat.rendering import Body, ChatTemplate, Tools
+from dynamo_graphtok.chat.rendering.dynamo.sanitizer import Marked
 from dynamo_graphtok.errors import InputError
 from dynamo_graphtok.tokenizer import Tokenizer
 from dynamo_graphtok.tokenizer.spans import Section, Spans
@@ -61,6 +62,7 @@ class TokenizedPrompt(NamedTuple):
     tail: str = ""  # the prompt's last characters
     encoded: Encoded | None = None  # unless the client gave the ids
     render_seconds: float = 0
+    marked: Marked = Marked.OFF  # the messages whose control tokens became text
 
     @property
     def tokens(self) -> int:
@@ -295,4 +297,4 @@ class Turn:
             packed = PackedOutline.of(outline), PackedRendering.of(rendering)
             turn = StoredTurn(sections, outline.ends[-1], self._owner, *packed)
             history.add(self._match, turn, memo, checksum)
-        return TokenizedPrompt(ids, tail, encoded, seconds)
+        return TokenizedPrompt(ids, tail, encoded, seconds, rendering.marked)

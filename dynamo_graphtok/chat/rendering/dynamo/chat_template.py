@@ -107,9 +107,14 @@ class ChatTemplate:
     def __reduce__(self) -> tuple[Any, ...]:
         return _made, self._arguments
 
-    def arranged(self, messages: Sequence[Message], has_tools: bool) -> list[Message]:
-        """Return the messages in the order and the grouping in which the prompt shows them."""
-        return self._normalizers[has_tools].arranger.arranged(messages, 0)[0]
+    def arranged(
+        self, messages: Sequence[Message], has_tools: bool, marked: Marked = Marked.OFF
+    ) -> list[Message]:
+        """Return the messages in the order and the grouping in which the prompt shows them.
+
+        The control tokens that a rendering has `marked` are broken, so that no other tokenizer finds them.
+        """
+        return self._normalizers[has_tools].arranger.arranged(self._sanitizer.broken(messages, marked), 0)[0]
 
     def render(
         self,

@@ -42,6 +42,7 @@ class Sanitizer:
 
     def __init__(self, tokens: Collection[str]) -> None:
         self._marker = TokenMarker(tokens, TOKEN_MARKS)
+        self._breaker = TokenMarker(tokens, ("\N{ZERO WIDTH SPACE}", ""), 1)
         self._search = EscapedSearch([*tokens, *PRIVATE_MARKS])
         self._edges = {"", *"".join(tokens), *PRIVATE_MARKS}  # what a token beside a range may end with
 
@@ -81,6 +82,15 @@ class Sanitizer:
 
     def marked_if_untrusted(self, message: Message, body: Body | None) -> Message:
         return self.marked(message, body) if message["role"] in _UNTRUSTED else message
+
+    def broken(self, messages: Sequence[Message], marked: Marked) -> Sequence[Message]:
+        """Put an invisible space into the tokens that were `marked`, for a tokenizer that knows no marks."""
+        if marked <= Marked.NONE_FOUND:
+            return messages
+        return [
+            self._breaker.marked(each) if marked is Marked.ALL or each["role"] in _UNTRUSTED else each
+            for each in messages
+        ]
 
     def marked_tools(self, tools: Tools) -> Tools:
         """Return `tools` with their control tokens marked: the same object for as long as they are kept."""
