@@ -283,6 +283,12 @@ def test_a_request_is_not_multiplied_without_bound(rig, headers, fields, named):
     assert named in json.loads(answer.text)["error"]["message"]
 
 
+def test_an_annotation_comes_once_however_often_it_is_named(rig):
+    rig.play("a")
+    body = {"model": "qwen3", "messages": [ASK], "stream": True, "nvext": {"annotations": ["token_ids"] * 9}}
+    assert ask(rig.port, CHAT, body).text.count("event: token_ids") == 1
+
+
 def test_long_lists_of_ids_are_converted_whole(rig):
     text = "".join(f"é{number} 🙂" for number in range(6000))
     wanted = rig.tokenizer.encode(text, add_special_tokens=False)
@@ -330,6 +336,8 @@ def test_special_tokens_are_added_to_a_completion_only_on_request(rig):
         (COMPLETIONS, {"prompt": "a", "logit_bias": {"1": 1}}, "logit_bias"),
         (CHAT, {"messages": [ASK], "logit_bias": {"1": 1}}, "logit_bias"),
         (CHAT, {"messages": [ASK], "tools": [{"type": "function"}]}, "tools"),
+        (CHAT, {"messages": [ASK], "nvext": {"annotations": ["token_ids"] * 65}}, "annotations"),
+        (CHAT, {"messages": [ASK], "nvext": {"extra_fields": ["timing"] * 65}}, "extra_fields"),
         (CHAT, {"messages": [ASK], "functions": []}, "functions"),
         ("/detokenize", {"tokens": [10**8]}, "tokens"),
     ],

@@ -10,6 +10,8 @@ from .literals import Malformed, exact_number, from_json, from_python, parse_pyt
 
 _NUMBER = re.compile(r"([-+]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][-+]?[0-9]+)?")
 _MAX_DIGITS = 4000  # Python refuses to convert many more
+# A schema is read for each argument, while other replies wait. No real one comes near these.
+_MOST_PARTS, _MOST_TYPES, _LONGEST_REFERENCE = 2000, 16, 500
 _TYPES_BY_PREFIX = {  # tools written for Python and other languages name types loosely
     "integer": ("int", "uint", "long", "short", "unsigned"),
     "number": ("num", "float", "double"),
@@ -50,12 +52,12 @@ class Schema:
             values = [part["const"]] if "const" in part else part.get("enum")
             if named := [
                 name.lower()
-                for name in (named if isinstance(named, list) else [named])
+                for name in (named[:_MOST_TYPES] if isinstance(named, list) else [named])
                 if isinstance(name, str)
             ]:
                 types.update(map(_standard_type, named))
             elif isinstance(values, list):
-                types.update(TYPES_OF_VALUES.get(type(value), "string") for value in values)
+                types.update(TYPES_OF_VALUES.get(kind, "string") for kind in {*map(type, values)})
             elif "properties" in part or "items" in part:
                 types.add("object" if "properties" in part else "array")
             if part.get("nullable") is True:
@@ -64,16 +66,18 @@ class Schema:
 
     def _expand(self, nodes: list[Any]) -> Iterator[dict[str, Any]]:
         seen = set()  # references may form a cycle
-        while nodes:
+        for _ in range(_MOST_PARTS):
+            if not nodes:
+                return
             if not isinstance(node := nodes.pop(), dict) or id(node) in seen:
                 continue
             seen.add(id(node))
             yield node
-            if isinstance(reference := node.get("$ref"), str):
+            if isinstance(reference := node.get("$ref"), str) and len(reference) <= _LONGEST_REFERENCE:
                 nodes.append(self._resolve(reference))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 if isinstance(options := node.get(keyword), list):
-                    nodes += options
+                    nodes += options[:_MOST_PARTS]
 
     def _resolve(self, reference: str) -> Any:
         """Follow a JSON pointer inside the tool's own schema. Nothing is fetched."""
@@ -81,8 +85,9 @@ class Schema:
         node = self._root if start == "#" else None
         for step in steps:
             if isinstance(node, list):
-                node = dict(zip(map(str, range(len(node))), node, strict=True))
-            node = _mapping(node).get(step.replace("~1", "/").replace("~0", "~"))
+                node = node[int(step)] if step.isdecimal() and int(step) < len(node) else None
+            else:
+                node = _mapping(node).get(step.replace("~1", "/").replace("~0", "~"))
         return node
 
 

@@ -65,7 +65,7 @@ class ChoicesWriter(abc.ABC):
         """Return the events that `nvext.annotations` asks for. Dynamo puts their values in comments."""
         events = b""
         if self._annotations and (log := self._replies[0].log):
-            for name in self._annotations:
+            for name in dict.fromkeys(self._annotations):
                 if name in ("token_ids", "formatted_prompt"):
                     value = dumps(log.prompt).decode() if name == "token_ids" else log.prompt_text()
                     events += b"event: %b\n: %b\n\n" % (name.encode(), dumps(value))

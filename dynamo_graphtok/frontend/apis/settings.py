@@ -21,6 +21,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+_Names = Annotated[list[str], Meta(max_length=64)]  # each chunk of a reply goes through them
 MAX_STOPS, MAX_CHOICES = 32, 128
 
 
@@ -54,8 +55,8 @@ class NvExt(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Dynamo's extensions."""
 
     cache_salt: str | None = None
-    extra_fields: list[str] | None = None
-    annotations: list[str] | None = None
+    extra_fields: _Names | None = None
+    annotations: _Names | None = None
     token_data: list[U32] | None = None
     use_raw_prompt: bool | None = None  # Dynamo ignores it too
     greed_sampling: bool | None = None

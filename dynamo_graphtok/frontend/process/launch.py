@@ -88,6 +88,7 @@ class Commands:
         command = [f"{__package__}.indexer", *self.on_loopback(self.config.http_port)]  # it serves no HTTP
         fixed = set(_FIXED_PORTS) - ({"DYN_TCP_RPC_PORT"} if self.config.serve_indexer else set())
         env = {"DYN_RUNTIME_NUM_WORKER_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+        env["DYN_LOG"] = "warn"  # or it would log two lines for each query
         return Child("The KV indexer", command, env | _without(*_PUBLIC.values(), *fixed) | identity)
 
     def start_replica(self, plan: ReplicaPlan, role: Role, identity: dict[str, str]) -> Child:
