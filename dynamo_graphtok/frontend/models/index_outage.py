@@ -6,7 +6,9 @@ The router asks the index before it chooses a worker, so such a request can safe
 import asyncio
 import contextlib
 import math
+import os
 import re
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,6 +23,13 @@ _OFFLINE = "Indexer is offline"
 _FAILED_QUERIES = re.compile(rb"^\w+_remote_indexer_query_failures_total\b.* [1-9]\S*$", re.MULTILINE)
 _PATIENCE_SECONDS = 30
 _POLL_SECONDS = 0.25
+INDEX_IS_STUCK, STUCK_SECONDS = signal.SIGUSR2, 10  # a replica tells the supervisor, after waiting so long
+
+
+async def _pause(deadline: float) -> None:
+    if deadline - time.monotonic() < _PATIENCE_SECONDS - STUCK_SECONDS:
+        os.kill(os.getppid(), INDEX_IS_STUCK)
+    await asyncio.sleep(_POLL_SECONDS)
 
 
 class PatientRouter:
@@ -40,7 +49,7 @@ class PatientRouter:
             except Exception as error:
                 if _OFFLINE not in str(error) or time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(_POLL_SECONDS)
+            await _pause(deadline)
 
 
 class PatientStock(Upstream):
@@ -63,7 +72,7 @@ class PatientStock(Upstream):
             if response.status != 500 or asked > deadline or await self._last_failed_query() < asked:
                 return response
             response.close()
-            await asyncio.sleep(_POLL_SECONDS)
+            await _pause(deadline)
 
     async def _last_failed_query(self) -> float:
         """Return when the count of failed queries was last seen to have risen."""

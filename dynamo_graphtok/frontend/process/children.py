@@ -10,8 +10,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-import psutil
-
 logger = logging.getLogger(__name__)
 
 # Asks Linux for a SIGKILL when the parent dies, which outlasts the exec of the real program.
@@ -28,7 +26,6 @@ _POLL_SECONDS = 0.1
 _SETTLED_SECONDS = 30  # a child that ends sooner has failed to start
 _FAILED_STARTS = 3
 _FIRST_PAUSE_SECONDS = 0.25
-_GROWTH_SECONDS, _LONGEST_GROWTH, _LEAST_GROWTH_BYTES = 1, 20, 16 << 20
 CANNOT_START = 2  # an exit status that starting again would not cure
 
 
@@ -70,27 +67,24 @@ class Child:
             pass_fds=self._descriptors,
             process_group=0,
         )
-        self._started = time.monotonic()
+        self.started = time.monotonic()
 
     @property
     def has_restarted(self) -> bool:
         return _RESTARTED in self._env
 
-    async def stops_growing(self) -> None:
-        """Wait for a second in which its memory hardly grows, or else for twenty."""
-        with contextlib.suppress(psutil.Error):  # it has ended
-            process = psutil.Process(self._process.pid)
-            for _ in range(_LONGEST_GROWTH):
-                before = process.memory_info().rss
-                await asyncio.sleep(_GROWTH_SECONDS)
-                if process.memory_info().rss < before + _LEAST_GROWTH_BYTES:
-                    return
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def kill(self) -> None:
+        self._process.kill()
 
     async def supervise(self) -> None:
         """Start it again whenever it ends. Returns if it cannot start."""
         failed_starts, status = 0, await self._ended()
         while True:
-            failed_starts = failed_starts + 1 if time.monotonic() - self._started < _SETTLED_SECONDS else 0
+            failed_starts = failed_starts + 1 if time.monotonic() - self.started < _SETTLED_SECONDS else 0
             if status == CANNOT_START or failed_starts >= _FAILED_STARTS:
                 logger.error("%s cannot start: it ended with status %d", self._name, status)
                 return
@@ -121,7 +115,7 @@ class OptionalChild(Child):
         pause = _FIRST_PAUSE_SECONDS
         while True:
             status = await self._ended()
-            has_settled = time.monotonic() - self._started > _SETTLED_SECONDS
+            has_settled = time.monotonic() - self.started > _SETTLED_SECONDS
             pause = _FIRST_PAUSE_SECONDS if has_settled else min(2 * pause, _SETTLED_SECONDS)
             logger.warning("%s ended with status %d, and starts again in %g s", self._name, status, pause)
             await asyncio.sleep(pause)

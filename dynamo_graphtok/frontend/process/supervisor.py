@@ -15,12 +15,14 @@ from ..compat.switches import Switches
 from ..discovery.hub import DiscoveryHub, EntryView, Readiness
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
+from ..models.index_outage import INDEX_IS_STUCK
 from ..models.peers import THRESHOLDS_SET, catch_up
 from ..prompt.history_memory import history_memory
 from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
 from .children import CANNOT_START, Child, supervised
 from .gpu import GpuChild
+from .index_keeper import IndexKeeper
 from .launch import Commands, Role, start_verifier
 from .member import ROUTER_SETTINGS
 from .overview import Overview
@@ -104,8 +106,13 @@ class Supervisor:
         helpers = [self._in_pod(start_stock, lambda entry: entry)]
         helpers[0].on_end.append(partial(overview.ended, stock))
         helpers[0].on_restart = partial(catch_up, stock, replicas)
+        keeper = IndexKeeper(uses_events=self._commands.config.use_kv_events, has_models=self._hub.has_models)
+        asyncio.get_running_loop().add_signal_handler(INDEX_IS_STUCK, keeper.restart_if_stuck)
         if self._routing.has_indexer:
-            helpers.append(self._start_indexer())
+            keeper.child = self._in_pod(
+                self._commands.start_indexer, self._routing.indexer_view, keeper.rebuilt
+            )
+            helpers.append(keeper.child)
         near, far = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         verifier = near.fileno()
         if self._plans[0].options.verify_share:
@@ -136,20 +143,6 @@ class Supervisor:
             child.on_end += [partial(port.ended, lane), partial(overview.ended, replicas[index])]
             children.append(child)
         await stack.enter_async_context(supervised(children, self._fail))
-
-    def _start_indexer(self) -> Child:
-        """Start the KV indexer, which gets no query until it has read the caches of the running workers.
-
-        Dynamo offers an index at once, and does not tell when it is whole. Only its memory shows that.
-        """
-        has_models = self._hub.has_models
-
-        async def rebuilt() -> None:
-            if self._commands.config.use_kv_events and (has_models or indexer.has_restarted):
-                await indexer.stops_growing()
-
-        indexer = self._in_pod(self._commands.start_indexer, self._routing.indexer_view, rebuilt)
-        return indexer
 
     def _in_pod(
         self, start: Callable[[dict[str, str]], Child], view: EntryView, ready: Readiness | None = None

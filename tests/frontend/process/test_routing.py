@@ -5,6 +5,7 @@ import json
 import os
 import random
 
+import psutil
 import pytest
 
 from dynamo_graphtok.local import Cluster, Model
@@ -73,6 +74,10 @@ def test_without_events_each_pod_remembers_all_of_its_decisions(cluster):
         first.children(INDEXER)[0].kill()
         assert_none_astray(second.ports)
         assert_none_astray(first.ports)
+        (hung,) = second.children(INDEXER)
+        hung.suspend()
+        assert_none_astray(second.ports)
+        assert not psutil.pid_exists(hung.pid)
 
 
 def test_with_events_the_index_is_rebuilt_and_a_served_one_reaches_other_pods(cluster):
