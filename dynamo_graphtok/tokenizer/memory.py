@@ -1,7 +1,18 @@
-"""Give freed memory back to the system."""
+"""Take memory that processes can share from the system, and give freed memory back."""
 
 import ctypes
 import gc
+import os
+
+_MFD_CLOEXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a new file in memory. Conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def trim_heap() -> None:

@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 import orjson
 from aiohttp import web
 
+from dynamo_graphtok.tokenizer.memory import memory_file
+
 from ..handover.relay import LOOPBACK
 from .entries import ENTRIES_PATH, Entries, Entry, EntryKey, from_record, record
 
@@ -95,7 +97,7 @@ class DiscoveryHub:
             "clusters": [{"name": "supervisor", "cluster": {"server": f"http://{LOOPBACK}:{port}"}}],
             "users": [{"name": "process", "user": {"token": token}}],
         }
-        file = os.memfd_create("kubeconfig")  # the container may have no writable folder
+        file = memory_file("kubeconfig")  # the container may have no writable folder
         os.write(file, orjson.dumps(config))
         variables = {name: os.environ.get(name, "graphtok") for name in ("POD_NAME", "POD_UID")} | {
             "KUBECONFIG": f"/proc/{os.getpid()}/fd/{file}",

@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+from dynamo_graphtok.tokenizer.memory import memory_file
+
 logger = logging.getLogger(__name__)
 
 _COUNTER_BYTES = 8
@@ -58,7 +60,7 @@ class Lane:
 
     def __init__(self) -> None:
         self.near, self.far = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        self.descriptors = self.far.fileno(), os.memfd_create("closed connections")
+        self.descriptors = self.far.fileno(), memory_file("closed connections")
         os.ftruncate(self.descriptors[1], _COUNTER_BYTES)
         self.closed = _counter(self.descriptors[1])  # shared memory, so that a close wakes nobody
         self.given = 0

@@ -23,6 +23,8 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
+from dynamo_graphtok.tokenizer.memory import memory_file
+
 # The memory begins with a secret, and then these words. Each sector of the ring has a count of its values.
 _SECRET_BYTES, _WORD_BYTES = 32, 8
 _HEAD, _SIZE, _START, _BUCKET_COUNT, _COUNTS = range(5)
@@ -43,7 +45,7 @@ def _ring_start(buckets: int) -> int:
 
 def ring_memory(size: int) -> int:
     """Return the descriptor of an empty ring. Its pages take memory only once they are written."""
-    descriptor, size = os.memfd_create("graphtok ring"), max(size, _LEAST_BYTES)
+    descriptor, size = memory_file("graphtok ring"), max(size, _LEAST_BYTES)
     os.ftruncate(descriptor, size)
     buckets = size // _BYTES_PER_BUCKET
     size -= _ring_start(buckets)

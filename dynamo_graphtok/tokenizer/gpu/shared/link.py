@@ -7,7 +7,6 @@ import bisect
 import collections
 import dataclasses
 import mmap
-import os
 import pickle
 import select
 import socket
@@ -22,6 +21,7 @@ import numpy as np
 from dynamo_graphtok.errors import Declined, DeviceError
 
 from ...dispatcher import Dispatcher
+from ...memory import memory_file
 from ...spans import Spans
 from ...spec import Spec
 from ...text import ID_BYTES, Ids, join_ids
@@ -69,7 +69,7 @@ class SharedEngine:
         near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with near:
             try:
-                with far, open(os.memfd_create("graphtok-spec"), "wb") as file:
+                with far, open(memory_file("graphtok-spec"), "wb") as file:
                     # The service knows a tokenizer by these bytes, so they leave out what `spec` has cached.
                     pickle.dump(dataclasses.replace(spec), file)
                     file.flush()

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import hashlib
 import mmap
-import os
 import pickle
 import select
 import socket
@@ -20,7 +19,7 @@ import numpy as np
 
 from dynamo_graphtok.errors import Declined, DeviceError, GpuInUse, InputError, Uncovered
 
-from ...memory import release_memory
+from ...memory import memory_file, release_memory
 from ...text import ID_BYTES
 from ..device import Device
 from ..engine import GpuEngine
@@ -233,7 +232,7 @@ class GpuService:
     def _link(self, connection: socket.socket, loaded: _Loaded) -> None:
         cells, device = cells_for(loaded.engine.max_bytes), self._new_device()
         loaded.links += 1
-        with open(os.memfd_create("graphtok-arena"), "r+b") as file:
+        with open(memory_file("graphtok-arena"), "r+b") as file:
             file.truncate(cells * CELL)
             try:
                 address = device.pin(np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8))
