@@ -110,7 +110,7 @@ class FrontendSettings(Struct, frozen=True, omit_defaults=True):
     flags: tuple[str, ...] | None = None  # GraphTok's
     cache_mib_per_core: int | None = None  # this and the next are stock's
     keep_heap: bool | None = None
-    replica_sync: bool = False  # whether `--router-replica-sync` was passed
+    replica_sync: bool = False  # whether `--router-replica-sync` was passed, as earlier runs did for stock
     one_port: bool = False  # GraphTok chose its replicas, and `processes` is the number of its cores
     is_pod: bool = False  # the processes share one KV index and one CUDA context, and are scaled together
 

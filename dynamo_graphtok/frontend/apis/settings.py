@@ -138,6 +138,11 @@ class Sampling(Struct, kw_only=True):
         """The fields that the reply's `nvext` is to have."""
         return (self.nvext and self.nvext.extra_fields) or ()
 
+    @property
+    def scores_per_token(self) -> int:
+        """The logprobs that are asked for at each of a prompt's tokens."""
+        return 0 if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+
     def restrict_nvext(self, switches: Switches) -> None:
         """Keep only the salt, if the operator has turned Dynamo's extensions off."""
         if switches.no_nvext and self.nvext:

@@ -10,7 +10,7 @@ import orjson
 
 from dynamo_graphtok.chat.outcomes import Refusal
 
-from .overflow import overflow_in
+from .overflow import ContextOverflow, overflow_in
 
 logger = logging.getLogger(__name__)
 
@@ -104,12 +104,19 @@ def known_status(status: int) -> int:
     return status if status in KINDS else 400 if 400 <= status < 500 else 500
 
 
-def refusal_for(error: Exception | str, prompt_tokens: int, asked: int | None) -> Refusal:
+def refusal_for(error: Exception | str, prompt_tokens: int, asked: int | None, limit: int | None) -> Refusal:
     """Translate what the routed engine raised, for a request that asked for this many tokens.
 
-    A worker makes its words public by raising `InvalidArgument`. Any others may name its hosts and files,
-    so they stay here.
+    Dynamo gives no cause when a prompt is too long even for one of its messages, so the model's `limit` does.
     """
+    refusal = _worded(error, prompt_tokens, asked)
+    if limit and prompt_tokens > limit and refusal.message == KINDS[400].message:
+        return ContextOverflow(limit, prompt_tokens)
+    return refusal
+
+
+def _worded(error: Exception | str, prompt_tokens: int, asked: int | None) -> Refusal:
+    """A worker makes its words public by raising `InvalidArgument`. Others may name its hosts and files."""
     if isinstance(error, aiohttp.ClientError):  # the stock frontend, which was routing it, has ended
         return Refusal(503, KINDS[503].message)
     if isinstance(error, Refusal):  # the stock frontend has worded it

@@ -53,8 +53,6 @@ def routing_reason(
         return "request_trace"
     if nvext and not _ROUTERS_FIELDS.isdisjoint(settings.extra_fields):
         return "nvext_extra_fields"
-    if (others := settings.prompt_logprobs) is not None and longest_prompt * (
-        1 + others
-    ) > _MOST_PROMPT_LOGPROBS:
+    if longest_prompt * settings.scores_per_token > _MOST_PROMPT_LOGPROBS:
         return "prompt_logprobs"
     return "session_affinity" if has_session and switches.session_affinity else None

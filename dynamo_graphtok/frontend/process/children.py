@@ -122,7 +122,7 @@ class OptionalChild(Child):
             self._start()
 
     async def stop(self) -> None:
-        self._process.kill()  # it may be hung, and has nothing to finish
+        self.kill()  # it may be hung, and has nothing to finish
         await self._ended()
 
 

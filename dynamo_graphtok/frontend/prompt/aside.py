@@ -103,21 +103,22 @@ def before_parsing(*texts: bytes | memoryview) -> None:
     Raises:
         Refusal: There are too many values.
     """
-    size, patience = sum(map(len, texts)), PATIENCE.get()
-    if size <= 2 * _QUICK_COMMAS:
+    if (size := sum(map(len, texts))) <= 2 * _QUICK_COMMAS:
         return
-    if isinstance(patience, _InThread):
-        if size > 2 * MOST_OBJECTS:
-            _check_values(b"".join(texts))
-    elif patience is not UNLIMITED and (size > _QUICK_BYTES or sum(map(_commas, texts)) > _QUICK_COMMAS):
+    if _holds_the_loop() and (size > _QUICK_BYTES or sum(map(_commas, texts)) > _QUICK_COMMAS):
         raise Interrupted
+    if size > 2 * MOST_OBJECTS and isinstance(PATIENCE.get(), _InThread):
+        _check_values(b"".join(texts))
 
 
 def before_writing(values: int) -> None:
     """Tell `patiently` that its step will work through this many values, before it changes anything."""
-    patience = PATIENCE.get()
-    if values > _QUICK_COMMAS and patience is not UNLIMITED and not isinstance(patience, _InThread):
+    if values > _QUICK_COMMAS and _holds_the_loop():
         raise Interrupted
+
+
+def _holds_the_loop() -> bool:
+    return (patience := PATIENCE.get()) is not UNLIMITED and not isinstance(patience, _InThread)
 
 
 def slices(values: Any) -> Iterator[Any]:

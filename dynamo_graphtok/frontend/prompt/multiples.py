@@ -41,9 +41,7 @@ def check_multiples(
         written = _encode(through_stock.fields)
     if choices * sent > 1:
         check_bytes(sent * len(written) + choices * (_BYTES_PER_ID * sum(tokens) + echoed_bytes))
-    if (others := settings.prompt_logprobs) is not None and choices * sum(tokens) * (
-        1 + others
-    ) > MOST_VALUES:
+    if choices * sum(tokens) * settings.scores_per_token > MOST_VALUES:
         raise Refusal(413, f"The request asks for over {MOST_VALUES:,} logprobs of its prompts' tokens.")
 
 

@@ -134,22 +134,13 @@ class Delivery:
             else:
                 await _read_choices(chunks, coalescers, switches.stream_timeout_seconds)
         except WorkerFailure as failure:
-            raise self._refusal(failure, replies[0].prompt_tokens) from None
+            limit = longest_prompt(self.model.card)
+            raise refusal_for(failure.args[0], replies[0].prompt_tokens, self.max_tokens, limit) from None
         finally:
             if not any(coalescer.ended for coalescer in coalescers):
                 route.cancel()
         if isinstance(route, EngineRoute) and not self.pace.was_ignored:  # stock asks for no interval
             self._advise_on_chunks()
-
-    def _refusal(self, failure: WorkerFailure, tokens: int) -> Refusal:
-        refusal, limit = (
-            refusal_for(failure.args[0], tokens, self.max_tokens),
-            longest_prompt(self.model.card),
-        )
-        # Dynamo gives no cause when a prompt is too long even for one of its messages.
-        if limit and tokens > limit and refusal.message == KINDS[400].message:
-            return ContextOverflow(limit, tokens)
-        return refusal
 
     def _advise_on_chunks(self) -> None:
         """Log, once for a model, that its workers need a setting to send larger chunks."""

@@ -88,5 +88,4 @@ class CapacityPlan:
         if run.frontend == "stock-fastokens" and not self.flags.url:
             for tuned in {"processes", "cache_mib_per_core", "keep_heap"} - self.flags.stock_settings.keys():
                 del values[tuned]
-            del values["replica_sync"]  # it follows from the number of processes
         return values

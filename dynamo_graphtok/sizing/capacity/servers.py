@@ -97,7 +97,7 @@ class LocalDeployment:
         packed = {} if frontend == "stock" else {"DYN_TOKEN_IDS_AS_BYTES": "1"}
         with Cluster({"DYN_LOG": "warn", **packed}, broker_cpus=self.cores.workers) as cluster:
             router = ["--router-mode", "kv", *["--use-remote-indexer"] * self.shared_indexer]
-            flags = [*router, *["--router-replica-sync"] * settings.replica_sync, "--enable-anthropic-api"]
+            flags = [*router, "--enable-anthropic-api"]
             started = self._start_frontend(cluster, frontend, settings, flags)
             cache = _FIRST_CACHE_TOKENS if isinstance(self.kv_cache_tokens, str) else self.kv_cache_tokens
             # One core each keeps a worker's runtime to one thread, which costs the least.

@@ -14,8 +14,7 @@ CACHE_MIB_PER_CORE = 2048  # the memory in which a GraphTok replica is meant to 
 def stock_settings(cores: int, given: Mapping[str, Any]) -> FrontendSettings:
     """Return the settings that usually suit stock best, with the `given` ones in their place.
 
-    Several processes report their load to each other, so that they route as one frontend. Raises `InputError`
-    if the settings are unknown or out of range.
+    Raises `InputError` if the settings are unknown or out of range.
     """
     usual = {"processes": max(1, cores // 2), "cache_mib_per_core": 0, "keep_heap": True}
     settings: dict[str, Any] = {**usual, **given}
@@ -26,7 +25,7 @@ def stock_settings(cores: int, given: Mapping[str, Any]) -> FrontendSettings:
         )
     if not 1 <= settings["processes"] <= cores or settings["cache_mib_per_core"] < 0:
         raise InputError(f"--stock-settings needs 1 to {cores} processes, and a cache of 0 or more")
-    return FrontendSettings(**settings, replica_sync=settings["processes"] > 1)
+    return FrontendSettings(**settings)
 
 
 def tune(

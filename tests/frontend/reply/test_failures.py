@@ -166,7 +166,7 @@ def test_a_refusal_keeps_its_status_and_only_public_words(
 
 
 def test_the_loss_of_the_last_worker_is_a_503():
-    assert refusal_for(Exception("no endpoints available to route work"), 1, None).status == 503
+    assert refusal_for(Exception("no endpoints available to route work"), 1, None, None).status == 503
 
 
 @each_api

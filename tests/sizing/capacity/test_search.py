@@ -36,11 +36,11 @@ def test_stock_is_tuned_with_one_start_for_each_setting(cache_gain, cache):
         starts.append(settings)
         return settings.processes + settings.keep_heap + cache_gain * bool(settings.cache_mib_per_core)
 
-    assert tuning.tune(8, {}, measure) == FrontendSettings(8, None, cache, True, replica_sync=True)
+    assert tuning.tune(8, {}, measure) == FrontendSettings(8, None, cache, True)
     assert len(starts) == len(set(starts)) == 5
     starts.clear()
     fixed = {"processes": 2, "cache_mib_per_core": 0, "keep_heap": False}
-    assert tuning.tune(8, fixed, measure) == FrontendSettings(**fixed, replica_sync=True) and not starts
+    assert tuning.tune(8, fixed, measure) == FrontendSettings(**fixed) and not starts
 
 
 def test_cores_are_split():
