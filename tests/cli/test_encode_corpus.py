@@ -141,7 +141,7 @@ def test_bad_files_are_named(encode, tmp_path):
 
 @pytest.mark.parametrize(("out", "stop"), [("o.npy", signal.SIGKILL), ("o.parquet", signal.SIGTERM)])
 def test_an_interrupted_run_leaves_no_output(encode, tmp_path, out, stop):
-    (tmp_path / "long.jsonl").write_text(json.dumps({"text": prose(0, 5000)}))
+    (tmp_path / "long.jsonl").write_text(json.dumps({"text": prose(0, 200_000)}))
     command = [
         sys.executable,
         "-m",

@@ -283,6 +283,22 @@ def test_a_request_is_not_multiplied_without_bound(rig, headers, fields, named):
     assert named in json.loads(answer.text)["error"]["message"]
 
 
+@WAYS
+@pytest.mark.parametrize("field", ["guided_json", "chat_template_kwargs"])
+def test_settings_reach_the_worker_only_if_dynamo_can_carry_their_depth(rig, headers, field):
+    def post(levels):
+        rig.play("a")
+        nested = json.loads('{"items":' * levels + "{}" + "}" * levels)
+        return ask(rig.port, CHAT, {"model": "qwen3", "messages": [ASK], field: nested}, headers)
+
+    assert post(110).status == 200
+    assert json.dumps(rig.worker.requests()).count('"items"') == 110
+    for levels in (130, 600):
+        answer = post(levels)
+        assert (answer.status, rig.worker.requests()) == (400, [])
+        assert "120 levels" in json.loads(answer.text)["error"]["message"]
+
+
 def test_an_annotation_comes_once_however_often_it_is_named(rig):
     rig.play("a")
     body = {"model": "qwen3", "messages": [ASK], "stream": True, "nvext": {"annotations": ["token_ids"] * 9}}

@@ -187,7 +187,7 @@ def test_a_call_in_reasoning_is_a_draft_unless_the_reasoning_never_closes(name):
         (QWEN, hermes('{"name": "edit", "arguments": {"line": 1}, "path": "beside the arguments"}')),
         (QWEN, hermes('{"name": "edit", "arguments": {"line": 1}}, "path": "closed too soon"}')),
         (QWEN, hermes(f'{{"name": "edit", "arguments": {{"a": <b>, "tags": {NOW} oops')),
-        (QWEN, hermes('{"name": "edit", "arguments": ' + "[" * 5000 + "]" * 5000 + "}")),
+        (QWEN, hermes('{"name": "edit", "arguments": ' + "[" * 100_000 + "]" * 100_000 + "}")),
         (QWEN, "Reasoning is set in <think> tags, and ends at </think>."),
         (CODER, "Write `<tool_call><function=now></function></tool_call>` to call."),
         (CODER, "Write <function=NAME><parameter=KEY>value</parameter></function> to call."),
