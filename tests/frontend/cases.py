@@ -60,12 +60,15 @@ SERVED_FIELDS = [
     },
     {"chat_template_kwargs": {"reasoning_effort": "low"}},
 ]
+# The bounds of 64-bit integers, as they are and as JavaScript writes them.
+WIDE = {"type": "object", "properties": {"a": {"enum": [-(1 << 63), (1 << 64) - 1]}}}
+WIDE["properties"]["b"] = {"minimum": -9223372036854776000, "maximum": 18446744073709552000}
 # These options work alike on chat and on completions.
 SAMPLING_FIELDS = [
     {"n": 2, "temperature": 1},
     {"prompt_logprobs": 1, "logprob_token_ids": [1], "return_tokens_as_token_ids": True},
     {"guided_regex": "a+", "guided_decoding_backend": "x", "guided_whitespace_pattern": " "},
-    {"guided_json": {"type": "object"}},
+    {"guided_json": WIDE},
     {"guided_choice": ["a"], "guided_decoding_backend": None},
     {"guided_grammar": "a"},
     {"allowed_token_ids": [1], "bad_words_token_ids": [[1]], "detokenize": False},

@@ -9,6 +9,7 @@ from dynamo_graphtok.local import Cluster, Model, Script
 from dynamo_graphtok.local.playback import made_up_logprob
 from tests.chat.rendering.cases import ASK, TEMPLATES, tool
 from tests.chat.replies.writers import FAMILIES
+from tests.frontend.cases import WIDE
 from tests.support.client import fold_chunks
 from tests.support.families import folder, reference
 from tests.support.harmony_vocabulary import write_o200k_base
@@ -297,6 +298,30 @@ def test_settings_reach_the_worker_only_if_dynamo_can_carry_their_depth(rig, hea
         answer = post(levels)
         assert (answer.status, rig.worker.requests()) == (400, [])
         assert "120 levels" in json.loads(answer.text)["error"]["message"]
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": "tagged", "tools": [tool("count", parameters=WIDE)]},
+        {"model": "untagged", "tools": [tool("count", parameters=WIDE)], "tool_choice": "required"},
+        {"tools": [tool("count", parameters=WIDE)], "tool_choice": tool("count")},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": WIDE}}},
+        {"chat_template_kwargs": WIDE},
+    ],
+    ids=["tag", "any call", "named call", "format", "template"],
+)
+def test_an_integer_of_over_64_bits_reaches_the_worker_as_a_float(rig, headers, fields):
+    rig.play("a")
+    rig.post(CHAT, headers, messages=[ASK], **fields)
+    sent = json.dumps(rig.worker.requests())
+    assert f"[{-(1 << 63)}, {(1 << 64) - 1}]" in sent
+    assert f'"minimum": {-(2.0**63)}' in sent and f'"maximum": {2.0**64}' in sent
+    assert (
+        ask(rig.port, CHAT, {"model": "qwen3", "messages": [ASK], "guided_json": {"a": 10**400}}).status
+        == 400
+    )
 
 
 def test_an_annotation_comes_once_however_often_it_is_named(rig):

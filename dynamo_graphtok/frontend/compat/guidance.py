@@ -12,6 +12,7 @@ from dynamo_graphtok.chat.replies.reasoning import REASONING_FORMATS
 from ..apis.settings import Sampling
 from . import xgrammar as xg
 from .card import Card
+from .json_values import carried
 from .structural_tags import LAYOUTS, AllowedCalls
 
 Function = Mapping[str, Any]
@@ -176,15 +177,15 @@ def _guided_decoding(asked: Constraints, starts_in_reasoning: bool, card: Card) 
         )
         last_key, tag = memo.last
         if last_key != key:
-            tag = _structural_tag(asked, functions, starts_in_reasoning, card)
+            tag = carried(_structural_tag(asked, functions, starts_in_reasoning, card))
             memo.last, memo.nbytes = (key, tag), _BYTES_PER_JSON_BYTE * len(msgspec.json.encode(tag))
         return {"structural_tag": tag}
     if not asked.is_forced or parser in _KIMI_K3:
         return None
     if not asked.is_named:
-        return {"json": _list_schema(functions, asked.parallel_tool_calls is False)}
+        return {"json": carried(_list_schema(functions, asked.parallel_tool_calls is False))}
     schema = _parameters(functions[0])
-    return {"regex": r"\{\}"} if _takes_nothing(schema) else {"json": schema}
+    return {"regex": r"\{\}"} if _takes_nothing(schema) else {"json": carried(schema)}
 
 
 def content_grammar(asked: Constraints) -> dict[str, Any] | None:
@@ -203,7 +204,7 @@ def content_grammar(asked: Constraints) -> dict[str, Any] | None:
             guided.setdefault("json", schema)
     if len(given := [key for key in _GRAMMARS if key in guided]) > 1:
         raise Refusal(400, f"A reply can follow only one grammar, and this request has: {', '.join(given)}.")
-    return guided if given else None
+    return carried(guided) if given else None
 
 
 def restricts_calls(asked: Constraints, card: Card) -> bool:

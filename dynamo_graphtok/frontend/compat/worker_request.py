@@ -6,6 +6,7 @@ import msgspec
 
 from ..apis.settings import NvExt, Settings
 from .card import Card
+from .json_values import carried
 
 _SAMPLING = (
     "n",
@@ -151,5 +152,5 @@ def _extra_arguments(settings: Settings, nvext: NvExt, salt: str | None, card: C
     if passed := {name: value for name, value in passed.items() if value is not None}:
         extra["nvext"] = passed
     if card.runtime["reasoning_parser"] and settings.chat_template_args is not None:
-        extra["reasoning_parser_kwargs"] = {"chat_template_kwargs": settings.chat_template_args}
+        extra["reasoning_parser_kwargs"] = {"chat_template_kwargs": carried(settings.chat_template_args)}
     return extra or None

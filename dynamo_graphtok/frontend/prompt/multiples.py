@@ -1,7 +1,7 @@
-"""Refuse a request that is too much for Dynamo to carry: too deep, or multiplied by its choices or prompts.
+"""Refuse a request whose choices, prompts or settings would multiply it beyond bounds.
 
 Dynamo's bindings convert a worker's request value by value, in one call. No other request moves meanwhile,
-and a value then takes about a hundred bytes. They recurse with no limit, so a deep one would end the process.
+and a value then takes about a hundred bytes.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,6 @@ from .aside import MOST_OBJECTS, MOST_VALUES
 from .turn import TokenizedPrompt
 
 MOST_BYTES = 128 << 20
-_MOST_LEVELS = 120  # stock reads JSON of up to 127
 _BYTES_PER_ID = 8  # in JSON
 _encode = msgspec.json.Encoder().encode
 
@@ -38,25 +37,12 @@ def check_multiples(
             f"The request's settings and grammar hold over {MOST_OBJECTS:,} values, "
             f"or over {MOST_VALUES:,} for all of its prompts and choices.",
         )
-    if written.count(b"{") + written.count(b"[") > _MOST_LEVELS:
-        _check_depth(request)
-    if through_stock:
-        _check_depth(through_stock.fields)
     if through_stock and sent > 1:
         written = _encode(through_stock.fields)
     if choices * sent > 1:
         check_bytes(sent * len(written) + choices * (_BYTES_PER_ID * sum(tokens) + echoed_bytes))
     if choices * sum(tokens) * settings.scores_per_token > MOST_VALUES:
         raise Refusal(413, f"The request asks for over {MOST_VALUES:,} logprobs of its prompts' tokens.")
-
-
-def _check_depth(fields: dict[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(_MOST_LEVELS):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        if not (level := [value for value in values if isinstance(value, dict | list | tuple)]):
-            return
-    raise Refusal(400, f"The request's settings or grammar are nested over {_MOST_LEVELS} levels deep.")
 
 
 def check_bytes(size: int) -> None:

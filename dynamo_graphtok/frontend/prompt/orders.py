@@ -19,6 +19,7 @@ from ..apis.settings import Settings
 from ..compat import headers as dynamo_headers
 from ..compat import sessions
 from ..compat.guidance import Constraints, add_guidance, content_grammar, guided_options
+from ..compat.json_values import carried
 from ..compat.overflow import longest_prompt
 from ..compat.worker_request import worker_request
 from ..handover import stock_request
@@ -79,7 +80,7 @@ def _chat_order(model: Preprocessor, turn: Turn, headers: Headers, made: ChatPro
         needs_tools = has_grammar or needs_messages or switches.records_requests  # a trace names the calls
         if asked.tools and needs_tools:
             fields |= stock_request.tool_fields(settings, asked.tools)
-        through_stock = StockRequest(reason, fields)
+        through_stock = StockRequest(reason, carried(fields))
     check_multiples(settings, [prompt], request, through_stock)
     start_reader = _reader(
         replies,
@@ -121,16 +122,17 @@ async def completion_order(
     request = await patiently(
         lambda: _worker_request(model, settings, headers, model.plain_replies, has_tools=False)
     )
-    if grammar := content_grammar(Constraints(guided=guided_options(settings))):
+    if grammar := await patiently(lambda: content_grammar(Constraints(guided=guided_options(settings)))):
         request["sampling_options"]["guided_decoding"] = grammar
     if has_session := "agent_context" in request:
         request["agent_context"]["input_trigger"] = "other"
     longest = max([prompt.tokens for prompt in prompts])
     reason = routing_reason(settings, switches, longest, has_media=False, has_session=has_session)
     _check_logit_bias(model, settings, reason)
-    through_stock = (
-        StockRequest(reason, stock_request.completion_fields(settings, request)) if reason else None
-    )
+    through_stock = None
+    if reason:
+        fields = stock_request.completion_fields(settings, request)
+        through_stock = StockRequest(reason, await patiently(lambda: carried(fields)))
     await patiently(lambda: check_multiples(settings, prompts, request, through_stock, sum(map(len, echoes))))
     start_writer = functools.partial(completion.writer, settings, echoes, switches=switches)
     return WorkOrder(

@@ -187,7 +187,6 @@ def test_a_call_in_reasoning_is_a_draft_unless_the_reasoning_never_closes(name):
         (QWEN, hermes('{"name": "edit", "arguments": {"line": 1}, "path": "beside the arguments"}')),
         (QWEN, hermes('{"name": "edit", "arguments": {"line": 1}}, "path": "closed too soon"}')),
         (QWEN, hermes(f'{{"name": "edit", "arguments": {{"a": <b>, "tags": {NOW} oops')),
-        (QWEN, hermes('{"name": "edit", "arguments": ' + "[" * 100_000 + "]" * 100_000 + "}")),
         (QWEN, "Reasoning is set in <think> tags, and ends at </think>."),
         (CODER, "Write `<tool_call><function=now></function></tool_call>` to call."),
         (CODER, "Write <function=NAME><parameter=KEY>value</parameter></function> to call."),
@@ -201,6 +200,13 @@ def test_a_call_in_reasoning_is_a_draft_unless_the_reasoning_never_closes(name):
 )
 def test_what_is_no_call_stays_text(family, text):
     assert reading(family, text)[:3] == ("", text, [])
+
+
+def test_arguments_of_any_depth_arrive_whole():
+    """Whether they make a call depends on how deep this release of Python can parse."""
+    arguments = "[" * 5000 + "]" * 5000
+    text = hermes(f'{{"name": "edit", "arguments": {arguments}}}')
+    assert reading(QWEN, text, parse=str)[:3] in (("", text, []), ("", "", [("edit", arguments)]))
 
 
 @pytest.mark.parametrize("before", ["I edit `a.py`", "The ` sign", "A lone `", "See <tool_call> and "])
