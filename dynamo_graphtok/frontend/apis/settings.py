@@ -12,7 +12,7 @@ from ..compat.switches import Switches
 
 U32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
 I32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
-WorkerId = Annotated[int, Meta(ge=0)]
+WorkerId = Annotated[int, Meta(ge=0)]  # msgspec takes no bound above 63 bits, so `NvExt` checks that
 TokenLimit = Annotated[int, Meta(gt=0, lt=1 << 32)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
@@ -72,6 +72,11 @@ class NvExt(Struct, forbid_unknown_fields=True, omit_defaults=True):
     decode_worker_id: WorkerId | None = None
     dp_rank: U32 | None = None
     prefill_dp_rank: U32 | None = None
+
+    def __post_init__(self) -> None:
+        workers = self.backend_instance_id, self.prefill_worker_id, self.decode_worker_id
+        if any(worker and worker >> 64 for worker in workers):
+            raise ValueError("A worker's id has at most 64 bits")
 
     @property
     def is_query(self) -> bool:

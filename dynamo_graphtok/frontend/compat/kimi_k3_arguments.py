@@ -93,10 +93,9 @@ def _types(schema: Any) -> set[str]:
 
 
 def _values(schema: dict[str, Any]) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if not isinstance(values, list | None) or {"const", "enum"} <= schema.keys():
+    if "enum" in schema and ("const" in schema or not isinstance(schema["enum"], list)):
         raise _unreproduced()
-    return values
+    return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
 def _narrow(schema: dict[str, Any], kind: str) -> dict[str, Any]:

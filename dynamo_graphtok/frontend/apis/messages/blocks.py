@@ -13,7 +13,6 @@ from ..conversion import assistant_message, missing, past_call, text_or_parts, t
 from ..documents import file_note, framed
 from ..raw_json import NULL, QUOTE
 
-_CLOSING_BRACKET = ord("]")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _FOR_ANTHROPIC = ("redacted_thinking", "mcp_tool_listing", "fallback")  # only its servers read these
 
@@ -69,7 +68,7 @@ def read_turn(
     element: memoryview, text: ReadText, added_tools: list[bytes], files: list[str]
 ) -> list[Message]:
     """Convert one message. Tools that it defines are noted in `added_tools`, and unread files in `files`."""
-    if element[-2] == _CLOSING_BRACKET:  # it ends in a list, most likely the blocks: read them in one pass
+    if element[-2:-1] == b"]":  # it ends in a list, most likely the blocks: read them in one pass
         whole = _blocks_turn(element)
         role, blocks = whole.role, whole.content
     else:
