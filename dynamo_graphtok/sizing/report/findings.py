@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dynamo_graphtok.tokenizer.gpu.shared.messages import MOST_ROUNDS
+
 from ..capacity import search
 from ..loadgen.samples import allowed_misses
 from ..options import FITTED, RIVAL
@@ -24,7 +26,6 @@ _FULL = 0.8  # of a group's cores, over a trial that has lulls
 _LEAST_NOISE, _ASSUMED_NOISE = 0.02, 0.05
 # What an engine on an H100 loses each time that its GPU turns to another process and back.
 _TURN_SECONDS = 0.35e-3
-_POD_TURNS = 333  # a second, at the most: a busy pod's requests gather for 3 ms
 
 
 class Finding:
@@ -63,7 +64,7 @@ class Finding:
         if not (self.gpu and self.rate):
             return self.gpu_share
         if self.run.settings.is_pod:
-            return max(self.gpu_share, self.gpu.busy + min(self.rate, _POD_TURNS) * _TURN_SECONDS)
+            return max(self.gpu_share, self.gpu.busy + min(self.rate, MOST_ROUNDS) * _TURN_SECONDS)
         return max(self.gpu_share, self.rate * _TURN_SECONDS)
 
     @property

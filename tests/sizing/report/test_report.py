@@ -128,7 +128,7 @@ def as_pod(stored):
     ("stored", "billing", "gpus"),
     [
         (run("graphtok-gpu", 800), "share", 126 / 8 * 800 * 0.35e-3),  # a turn of the GPU for each request
-        (as_pod(run("graphtok-gpu", 800)), "share", 17 * (0.05 + 333 * 0.35e-3)),  # and for each round
+        (as_pod(run("graphtok-gpu", 800)), "share", 17 * (0.05 + 200 * 0.35e-3)),  # and for each round
         (as_pod(run("graphtok-gpu", 800)), "slice", 17 * 0.1),
         (as_pod(run("graphtok-gpu", 800)), "whole", 2),
     ],

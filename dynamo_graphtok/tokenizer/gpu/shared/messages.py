@@ -24,6 +24,9 @@ from ...text import ID_BYTES
 
 MESSAGE_BYTES = 1 << 16  # at the most
 CELL = 256 << 10  # an arena is handed out in cells; so few that their messages always fit a socket's buffer
+# With more requests a second than this, the service gathers them into this many rounds. Replays that start
+# together overlap, which halves their time on the GPU, and they interrupt an engine on that GPU only once.
+MOST_ROUNDS = 200
 
 
 class Offer(NamedTuple):

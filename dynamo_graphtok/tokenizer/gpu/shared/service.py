@@ -27,13 +27,9 @@ from ..inputs import Placed
 from ..occupancy import Tenancy
 from ..plan import Plan
 from ..replay import Replay
-from .messages import CELL, MESSAGE_BYTES, Offer, cells_for
+from .messages import CELL, MESSAGE_BYTES, MOST_ROUNDS, Offer, cells_for
 
-# Replays that start together overlap, which halves their time on the GPU and this process's CPU time. So
-# under load, requests gather into rounds. With fewer than _BUSY_RATE a second, each starts at once.
-_BUSY_RATE = 500
-_ROUND_REQUESTS = 6
-_LONGEST_ROUND = 3e-3  # seconds
+_LONGEST_ROUND = 1 / MOST_ROUNDS  # seconds
 _REPLAY_SECONDS = 150e-6  # about what one takes; a wait this short costs less as a spin than as a sleep
 _TICK_SECONDS = 0.1
 _STUCK_SECONDS = 120  # for building or freeing an engine
@@ -117,8 +113,8 @@ class GpuService:
             self._chore_began = now
         if self._chores and now - self._chore_began > _STUCK_SECONDS:
             raise DeviceError(f"the driver did not answer within {_STUCK_SECONDS} s")
-        rate = self._arrivals / (now - self._last_tick)
-        self._round_seconds = min(_ROUND_REQUESTS / rate, _LONGEST_ROUND) if rate > _BUSY_RATE else 0.0
+        is_busy = self._arrivals / (now - self._last_tick) > MOST_ROUNDS
+        self._round_seconds = _LONGEST_ROUND if is_busy else 0.0
         self._last_tick, self._arrivals = now, 0
 
     def _read(self, timeout: float) -> None:
