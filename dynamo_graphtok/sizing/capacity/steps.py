@@ -54,11 +54,12 @@ class CapacitySearch:
         opened = frontend.make_live(self._live())
         run.warm_up = run.warm_up or opened
         if self.is_probing:
-            probe = frontend.probe(flags.probe)
+            is_all_new = self.scenario.traffic.cold_share == 1
+            probe = frontend.probe(flags.probe, cold_share=float(is_all_new))
             if run.saturation:
                 run.repeats.append(probe)
             run.saturation = run.saturation or probe
-            return f"next turns {probe_line(probe)}"
+            return f"{'cold steps' if is_all_new else 'next turns'} {probe_line(probe)}"
         rate = self._next_rate() or 0
         trial, measured = frontend.runner.trial(
             self.plan.pattern, rate, self._duration(rate), flags.seed, True

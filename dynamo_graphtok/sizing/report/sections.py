@@ -153,7 +153,8 @@ def _sensitivity(scenario: ScenarioFindings, assumptions: Assumptions) -> Iterat
         )
     yield Table(["Req/s a GPU", *(finding.name for finding in holding)], rows)
 
-    if costed := [each for each in holding if each.cold_cpu_ms and each.cpu_ms]:
+    with_next_turns = (each for each in holding if each.method.traffic.cold_share < 1)
+    if costed := [each for each in with_next_turns if each.cold_cpu_ms and each.cpu_ms]:
         yield Paragraph(
             "Extrapolated: req/s on the measured cores, from the CPU that a cold step and a next turn cost. "
             "Above 1%, cold steps also set the P99.",

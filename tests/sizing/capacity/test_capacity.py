@@ -199,6 +199,11 @@ def test_frontends_alternate_up_to_saturation_with_the_live_conversations_of_eac
     assert faked("--frontends", "graphtok-gpu", "graphtok-cpu") == (0, [])
 
 
+def test_traffic_with_no_next_turns_is_probed_with_none(faked):
+    _, log = faked("--frontends", "graphtok-cpu", "--cold-share", 1, "--probes", 2, "--max-trials", 0)
+    assert [step for _, step, *_ in log] == ["cold"] * 3
+
+
 def test_stock_is_tuned_for_each_context_and_variants_run_at_the_first(faked, tmp_path):
     flags = ["--context-tokens", "2k", "3k", "--stream-interval", "vllm", 10, "--api", "chat", "mix"]
     assert faked("--frontends", "stock-fastokens", *flags)[0] == 0
