@@ -12,7 +12,7 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -105,9 +105,9 @@ def before_parsing(*texts: bytes | memoryview) -> None:
     """
     if (size := sum(map(len, texts))) <= 2 * _QUICK_COMMAS:
         return
-    if _holds_the_loop() and (size > _QUICK_BYTES or sum(map(_commas, texts)) > _QUICK_COMMAS):
+    if _holds_the_loop() and (size > _QUICK_BYTES or _count(texts, b",") > _QUICK_COMMAS):
         raise Interrupted
-    if size > 2 * MOST_OBJECTS and isinstance(PATIENCE.get(), _InThread):
+    if size > 2 * MOST_OBJECTS and isinstance(PATIENCE.get(), _InThread) and _may_have_too_many(texts):
         _check_values(b"".join(texts))
 
 
@@ -127,8 +127,15 @@ def slices(values: Any) -> Iterator[Any]:
     return (values[start : start + _QUICK_COMMAS] for start in range(0, len(values), _QUICK_COMMAS))
 
 
-def _commas(text: bytes | memoryview) -> int:
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(",")))
+def _count(texts: Sequence[bytes | memoryview], characters: bytes) -> int:
+    arrays = [np.frombuffer(text, np.uint8) for text in texts]
+    return sum([int(np.count_nonzero(each == character)) for each in arrays for character in characters])
+
+
+def _may_have_too_many(texts: Sequence[bytes | memoryview]) -> bool:
+    """Count as if nothing stood inside a string. That clears real prompts in a tenth of the time."""
+    objects = _count(texts, b'"') // 2 + 1 + _count(texts, b"[{:")
+    return objects > MOST_OBJECTS or _count(texts, b",") > MOST_VALUES
 
 
 def _check_values(text: bytes) -> None:
