@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from tests.discovery.outage import assert_quiet_during_outage, status
 from tests.discovery.servers import PODS, Kubernetes
 from tests.examples.test_examples import DEPLOYMENTS
 from tests.support.families import folder
-from tests.support.pair import CHAT, QUIET, ask, begin, metric
+from tests.support.pair import BY_STOCK, CHAT, QUIET, ask, begin, metric
 
 SLOW = 7  # the seed of a reply that takes its time
 BUSY = {"model": "m", "messages": [says("user", "busy " * 5000)], "stream": True, "seed": SLOW}
@@ -57,7 +58,7 @@ def sees(rig, watchers, port):
 
 def load_reporters(rig, record):
     channels = rig.api.records()[record]["spec"]["data"]["event_channels"]
-    return {path for path in channels if "active_sequences" in path}
+    return {path for path in channels or () if "active_sequences" in path}
 
 
 def test_pods_serve_side_by_side_and_register_no_indexer(rig):
@@ -87,13 +88,22 @@ def test_a_process_that_ends_is_taken_out_of_the_record(rig):
 def test_a_worker_is_swapped_with_no_failed_request(rig):
     old, new = rig.worker, rig.add_worker("successor")
     rig.until(lambda: all(knows(each, 2) for each in pods(rig)))
-    rig.api.set_ready("worker", False)
 
     def has_moved():
         old.forget()
         assert {status(each) for each in pods(rig) for _ in range(5)} == {200}
         return not old.requests() and all(knows(each, 1) for each in pods(rig))
 
+    with ThreadPoolExecutor(8) as clients:  # so that some are on their way to the worker as it leaves
+        under_way = [
+            clients.submit(status, each, **way)
+            for _ in range(100)
+            for each in pods(rig)
+            for way in ({}, BY_STOCK)
+        ]
+        under_way[20].result()
+        rig.api.set_ready("worker", False)
+    assert {each.result() for each in under_way} == {200}
     rig.until(has_moved)
     old.process.stop()
     assert new.requests() and has_moved()

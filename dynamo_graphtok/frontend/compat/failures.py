@@ -104,6 +104,16 @@ def known_status(status: int) -> int:
     return status if status in KINDS else 400 if 400 <= status < 500 else 500
 
 
+def status_of(error: Exception | str) -> int:
+    """Return the status for what the routed engine raised, or for a chunk's error."""
+    words = str(error)
+    name, _, detail = _PREFILL.sub("", words, count=1).partition(": ")
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return known_status(orjson.loads(detail)["code"])  # the worker chose a status itself
+    by_name = _STATUS_BY_NAME.get(type(error).__name__) or _STATUS_BY_NAME.get(name)
+    return by_name or (503 if _NO_WORKER in words else 500)
+
+
 def refusal_for(error: Exception | str, prompt_tokens: int, asked: int | None, limit: int | None) -> Refusal:
     """Translate what the routed engine raised, for a request that asked for this many tokens.
 
@@ -121,16 +131,13 @@ def _worded(error: Exception | str, prompt_tokens: int, asked: int | None) -> Re
         return Refusal(503, KINDS[503].message)
     if isinstance(error, Refusal):  # the stock frontend has worded it
         return overflow_in(error.message, prompt_tokens, asked) or error
-    words, kind = str(error), type(error).__name__
+    words = str(error)
     if overflow := overflow_in(words, prompt_tokens, asked):
         return overflow
-    if kind == "InvalidArgument":
+    if type(error).__name__ == "InvalidArgument":
         return Refusal(400, words)
-    cause = _PREFILL.sub("", words, count=1)
-    name, _, detail = cause.partition(": ")
-    status = _STATUS_BY_NAME.get(kind) or _STATUS_BY_NAME.get(name, 503 if _NO_WORKER in words else 500)
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        status = known_status(orjson.loads(detail)["code"])  # the worker chose a status itself
+    status, cause = status_of(error), _PREFILL.sub("", words, count=1)
+    detail = cause.partition(": ")[2]
     if status == 400 and cause != words and not _PRIVATE.match(detail):  # a prefill worker's InvalidArgument
         return Refusal(400, detail)
     if status == 500:

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from ..models.index_outage import STUCK_SECONDS
+from ..models.rerouting import STUCK_SECONDS
 from .children import Child
 
 logger = logging.getLogger(__name__)

@@ -26,8 +26,8 @@ from dynamo_graphtok.tokenizer.verifier.shadow import StartChild
 from ..compat.card import Card
 from ..compat.switches import Switches
 from ..handover.relay import Upstream, reserve_port
-from ..models.index_outage import PatientRouter, PatientStock
 from ..models.peers import Peers, catch_up
+from ..models.rerouting import PatientRouter, PatientStock
 from ..options import FrontendOptions
 from ..prompt.history import History
 from ..server.http import Server

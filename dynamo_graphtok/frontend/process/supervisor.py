@@ -15,8 +15,8 @@ from ..compat.switches import Switches
 from ..discovery.hub import DiscoveryHub, EntryView, Readiness
 from ..discovery.link import DiscoveryLink, open_backend
 from ..handover.relay import LOOPBACK, Upstream, reserve_port
-from ..models.index_outage import INDEX_IS_STUCK
 from ..models.peers import THRESHOLDS_SET, catch_up
+from ..models.rerouting import INDEX_IS_STUCK
 from ..prompt.history_memory import history_memory
 from ..stored.ring import ring_memory
 from .budget import ReplicaPlan
