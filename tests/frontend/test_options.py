@@ -324,6 +324,18 @@ def test_an_integer_of_over_64_bits_reaches_the_worker_as_a_float(rig, headers, 
     )
 
 
+@WAYS
+@pytest.mark.parametrize("field", ["guided_json", "chat_template_kwargs"])
+@pytest.mark.parametrize("value", [1, "[2]"])
+def test_the_key_that_dynamo_would_read_as_json_text_is_refused(rig, headers, field, value):
+    rig.play("a")
+    key = "$serde_json::private::RawValue"
+    body = {"model": "qwen3", "messages": [ASK], field: {"const": {key: value}}}
+    answer = ask(rig.port, CHAT, body, headers)
+    assert (answer.status, rig.worker.requests()) == (400, [])
+    assert key in json.loads(answer.text)["error"]["message"]
+
+
 def test_an_annotation_comes_once_however_often_it_is_named(rig):
     rig.play("a")
     body = {"model": "qwen3", "messages": [ASK], "stream": True, "nvext": {"annotations": ["token_ids"] * 9}}

@@ -7,6 +7,8 @@ from dynamo_graphtok.chat.outcomes import Refusal
 # Stock reads 127 levels. The bindings recurse with no limit, so a much deeper value would end the process.
 _MOST_LEVELS = 120
 _INTEGERS = range(-(1 << 63), 1 << 64)
+# Dynamo's JSON library takes an object with this key for JSON text, and replaces it with what that parses to.
+_RESERVED_KEY = "$serde_json::private::RawValue"
 
 
 def carried(value: Any, levels: int = _MOST_LEVELS) -> Any:
@@ -15,7 +17,7 @@ def carried(value: Any, levels: int = _MOST_LEVELS) -> Any:
     Schemas have those where JavaScript has rounded a bound, as in `"minimum": -9223372036854776000`.
 
     Raises:
-        Refusal: It is nested too deeply, or has a number that is too large even for a float.
+        Refusal: It is nested too deeply, or has a reserved key or a number too large even for a float.
     """
     if type(value) is int and value not in _INTEGERS:
         try:
@@ -27,5 +29,7 @@ def carried(value: Any, levels: int = _MOST_LEVELS) -> Any:
     if not levels:
         raise Refusal(400, f"The request's settings or grammar are nested over {_MOST_LEVELS} levels deep.")
     if isinstance(value, dict):
+        if _RESERVED_KEY in value:
+            raise Refusal(400, f"Dynamo cannot carry the key {_RESERVED_KEY} in settings or a grammar.")
         return {key: carried(inner, levels - 1) for key, inner in value.items()}
     return [carried(inner, levels - 1) for inner in value]
