@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..results import PASS, CapacityRun, Probe, Trial, TuningProbe
+from ..workload.traffic import COLD_START
 
 _FIRST_STEP = 0.1  # or the precision, if that is coarser
 _LARGEST_STEP = 3.0
@@ -45,12 +46,13 @@ def saturated_rate(run: CapacityRun | TuningProbe) -> float | None:
     """Return the rate at which the run's traffic saturates the frontend, or None if it was not probed.
 
     It blends the median probe of next turns with that of cold steps. No higher rate can be held for long.
+    If every probe sent new conversations, the short first one only warmed the frontend up.
     """
     probes = run.probes if isinstance(run, CapacityRun) else [run.saturation]
     if not probes:
         return None
     next_turns, cold = statistics.median(probe.rate for probe in probes), cold_probe(run)
-    if not (cold and 0 < cold.rate < next_turns):
+    if probes[0].kinds.keys() == {COLD_START} or not (cold and 0 < cold.rate < next_turns):
         return next_turns
     cold_share = run.method.traffic.cold_share
     return 1 / (cold_share / cold.rate + (1 - cold_share) / next_turns)

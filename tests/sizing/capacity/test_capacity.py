@@ -204,6 +204,21 @@ def test_traffic_with_no_next_turns_is_probed_with_none(faked):
     assert [step for _, step, *_ in log] == ["cold"] * 3
 
 
+@pytest.mark.parametrize(("cold_share", "expected"), [(1, 400), (0.5, 160)])
+def test_a_slow_first_probe_counts_only_if_no_other_had_new_conversations(
+    faked, monkeypatch, capsys, cold_share, expected
+):
+    rates = iter([100, 390, 410])
+
+    def probe(_frontend, _seconds, cold_share=0):
+        kinds = {"cold start" if cold_share else "next turn": 1}
+        return results.Probe(**asdict(samples.summarize([])) | {"rate": next(rates), "kinds": kinds})
+
+    monkeypatch.setattr(FakeFrontend, "probe", probe)
+    faked("--frontends", "graphtok-cpu", "--cold-share", cold_share, "--probes", 2, "--max-trials", 0)
+    assert capsys.readouterr().out.endswith(f"saturates at {expected}\n")
+
+
 def test_stock_is_tuned_for_each_context_and_variants_run_at_the_first(faked, tmp_path):
     flags = ["--context-tokens", "2k", "3k", "--stream-interval", "vllm", 10, "--api", "chat", "mix"]
     assert faked("--frontends", "stock-fastokens", *flags)[0] == 0
