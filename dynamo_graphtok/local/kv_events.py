@@ -29,7 +29,7 @@ class PrefixCache:
 
     def admit(self, prompt: bytes | list[int]) -> int:
         """Store a prompt's blocks, and publish those added and evicted. Returns the tokens it found."""
-        ids = np.frombuffer(prompt, "<u4") if isinstance(prompt, bytes) else np.array(prompt, np.uint32)
+        ids = np.frombuffer(prompt, np.uint32) if isinstance(prompt, bytes) else np.array(prompt, np.uint32)
         hashes, known, used = block_hashes(ids), 0, []
         while known < len(hashes) and (run := self._runs.get(first := int(hashes[known]))) is not None:
             used.append(first)
@@ -38,7 +38,8 @@ class PrefixCache:
         if len(added := hashes[known:].copy()):
             self._runs[int(added[0])] = added
             self._blocks += len(added)
-            tokens = ids[known * BLOCK_TOKENS : len(hashes) * BLOCK_TOKENS].tolist()
+            # A list would hold an object for each id at once, in memory that is mapped anew each time.
+            tokens = ids[known * BLOCK_TOKENS : len(hashes) * BLOCK_TOKENS].data
             parent = int(hashes[known - 1]) if known else None
             self._publisher.publish_stored(tokens, [BLOCK_TOKENS] * len(added), added.tolist(), parent)
         for first in reversed(used):

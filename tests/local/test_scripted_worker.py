@@ -55,8 +55,8 @@ def test_kv_events_hold_the_new_blocks_and_the_evicted_ones():
     for prompt in (ids[:130].tobytes(), ids[:200].tolist(), ids[:200].tobytes(), ids[64:192].tobytes()):
         cache.admit(prompt)
     first, grown, other = stored
-    assert (first[0], first[1], first[3]) == (list(range(128)), [64, 64], None)
-    assert (grown[0], grown[3]) == (list(range(128, 192)), first[2][-1])
+    assert (list(first[0]), first[1], first[3]) == (list(range(128)), [64, 64], None)
+    assert (list(grown[0]), grown[3]) == (list(range(128, 192)), first[2][-1])
     assert other[3] is None and not set(other[2]) & {*first[2], *grown[2]}
     assert removed == grown[2]
 

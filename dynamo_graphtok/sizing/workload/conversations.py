@@ -5,8 +5,10 @@ joined for each request, so a generator holds any number of live conversations a
 """
 
 import bisect
+import itertools
 import math
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,7 +28,8 @@ from .traffic import (
 )
 
 BAND = 0.1  # a conversation stays this close to its length
-_MARKS = (36**5, 36**6 // 2)  # six characters in base 36, with room to count laps
+_MARK_BYTES = 6
+_MARKS = (36 ** (_MARK_BYTES - 1), 36**_MARK_BYTES // 2)  # in base 36, with room to count laps
 _TRIES_TO_FIT = 20
 
 
@@ -36,6 +39,33 @@ class _Stretch(NamedTuple):
     mark: int
     start: int
     stop: int
+
+
+class _TurnsText:
+    """One API's turns in a row, with gaps for the marks. Filling gaps is faster than joining parts."""
+
+    def __init__(self, turns: list[list[bytes]]) -> None:
+        texts = [bytes(_MARK_BYTES).join(parts) for parts in turns]
+        self._text = memoryview(b"".join(texts))
+        self._starts = [0, *itertools.accumulate(map(len, texts))]
+        self._gaps = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)[
+            ::_MARK_BYTES
+        ]  # JSON has no NUL
+
+    def written(self, stretches: Iterable[_Stretch]) -> memoryview:
+        starts, count = self._starts, len(self._starts) - 1
+        laps = [
+            (first_mark + lap, starts[max(0, start - offset)], starts[min(stop - offset, count)])
+            for first_mark, start, stop in stretches
+            for lap, offset in enumerate(range(0, stop, count))
+        ]
+        text, done = bytearray().join([self._text[start:end] for _, start, end in laps]), 0
+        places = np.ndarray(max(0, len(text) - _MARK_BYTES + 1), f"S{_MARK_BYTES}", text, strides=(1,))
+        for mark, start, end in laps:
+            first, last = self._gaps.searchsorted((start, end))
+            places[self._gaps[first:last] + (done - start)] = np.base_repr(mark, 36)
+            done += end - start
+        return memoryview(text)
 
 
 @dataclass(slots=True)
@@ -55,6 +85,7 @@ class GeneratedConversations:
     def __init__(self, traffic: Traffic, material: Material, rng: random.Random) -> None:
         self._material, self._rng, self._apis = material, rng, traffic.apis
         self._turn_count = len(material.tokens_before) - 1
+        self._texts = {api: _TurnsText(turns) for api, turns in material.turns.items()}
         if isinstance(traffic.context_tokens, int):
             self._lengths, reply_tokens = [traffic.context_tokens], [MEDIAN_OUTPUT_TOKENS]
         else:
@@ -129,12 +160,7 @@ class GeneratedConversations:
 
     def _request(self, slot: int, kind: str, mean_reply: bool = False) -> AgentRequest:
         conversation, api = self._get(slot), pick_evenly(self._apis, slot, math.sqrt(3))
-        turns = self._material.turns[api]
-        written: list[bytes] = []
-        for first_mark, start, stop in (conversation.base, conversation.growth):
-            for lap, offset in enumerate(range(0, stop, self._turn_count)):
-                mark = np.base_repr(first_mark + lap, 36).encode()
-                written += map(mark.join, turns[max(0, start - offset) : stop - offset])
+        turns = self._texts[api].written((conversation.base, conversation.growth))
         reply_tokens = self._mean_reply if mean_reply else self._rng.choice(self._reply_tokens)
-        pieces = self._material.envelopes[api].fill(conversation.session, reply_tokens, b"".join(written))
+        pieces = self._material.envelopes[api].fill(conversation.session, reply_tokens, turns)
         return AgentRequest(slot, kind, api, conversation.session, pieces)
