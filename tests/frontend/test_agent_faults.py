@@ -1,5 +1,6 @@
 """Faults from public bug reports, each with its right value, through the frontend with default settings."""
 
+import functools
 import json
 import shutil
 
@@ -32,6 +33,13 @@ def served(number, model, root):
     )
 
 
+@functools.cache
+def reference_with(family, *added):
+    reference = tokenizers.Tokenizer.from_file(str(folder(family) / "tokenizer.json"))
+    reference.add_tokens(list(added))
+    return reference
+
+
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
@@ -50,8 +58,7 @@ def test_the_right_value(rig, fault):
     worker.play(Script(expected(model["family"], fault.get("reply", "Done.")), tokens_per_chunk=1))
     answer = ask(port, path, {"model": str(MODELS.index(model)), **fault["body"], "stream": True})
     assert (answer.status, answer.handover) == (200, None), answer.text
-    reference = tokenizers.Tokenizer.from_file(str(folder(model["family"]) / "tokenizer.json"))
-    reference.add_tokens([token["content"] for token in model.get("config_tokens", ())])
+    reference = reference_with(model["family"], *(each["content"] for each in model.get("config_tokens", ())))
     (request,) = worker.requests()
     if "prompt" in expect:
         assert request["token_ids"] == reference.encode(expect["prompt"], add_special_tokens=False).ids
