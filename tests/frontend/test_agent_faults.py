@@ -1,15 +1,14 @@
 """Faults from public bug reports, each with its right value, through the frontend with default settings."""
 
-import functools
+import copy
 import json
 import shutil
 
 import pytest
-import tokenizers
 
 from dynamo_graphtok.local import Cluster, Model, Script
 from tests.support.client import fold_chunks
-from tests.support.families import CASES, expected, folder
+from tests.support.families import CASES, expected, folder, reference
 from tests.support.pair import CHAT, QUIET, ask
 
 FILES = (CASES / name for name in ("agent_faults.jsonl", "session_faults.jsonl"))
@@ -33,13 +32,6 @@ def served(number, model, root):
     )
 
 
-@functools.cache
-def reference_with(family, *added):
-    reference = tokenizers.Tokenizer.from_file(str(folder(family) / "tokenizer.json"))
-    reference.add_tokens(list(added))
-    return reference
-
-
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
@@ -58,11 +50,14 @@ def test_the_right_value(rig, fault):
     worker.play(Script(expected(model["family"], fault.get("reply", "Done.")), tokens_per_chunk=1))
     answer = ask(port, path, {"model": str(MODELS.index(model)), **fault["body"], "stream": True})
     assert (answer.status, answer.handover) == (200, None), answer.text
-    reference = reference_with(model["family"], *(each["content"] for each in model.get("config_tokens", ())))
+    oracle = reference(model["family"])
+    if added := model.get("config_tokens"):
+        oracle = copy.deepcopy(oracle)  # other tests share it
+        oracle.add_tokens([token["content"] for token in added])
     (request,) = worker.requests()
     if "prompt" in expect:
-        assert request["token_ids"] == reference.encode(expect["prompt"], add_special_tokens=False).ids
-    prompt = reference.decode(request["token_ids"], skip_special_tokens=False)
+        assert request["token_ids"] == oracle.encode(expect["prompt"], add_special_tokens=False).ids
+    prompt = oracle.decode(request["token_ids"], skip_special_tokens=False)
     assert all(part in prompt for part in expect.get("prompt_has", ())), prompt
     assert not any(part in prompt for part in expect.get("prompt_lacks", ())), prompt
     chunks = [json.loads(line[6:]) for line in answer.text.split("\n") if line.startswith("data: {")]

@@ -48,9 +48,8 @@ class _TurnsText:
         texts = [bytes(_MARK_BYTES).join(parts) for parts in turns]
         self._text = memoryview(b"".join(texts))
         self._starts = [0, *itertools.accumulate(map(len, texts))]
-        self._gaps = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)[
-            ::_MARK_BYTES
-        ]  # JSON has no NUL
+        zeros = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)  # JSON has none of its own
+        self._gaps = zeros[::_MARK_BYTES]
 
     def written(self, stretches: Iterable[_Stretch]) -> memoryview:
         starts, count = self._starts, len(self._starts) - 1
