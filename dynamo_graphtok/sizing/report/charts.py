@@ -35,12 +35,14 @@ def _caption(findings: Sequence[Finding]) -> str:
 
 
 def overview(scenarios: Sequence[ScenarioFindings]) -> str:
-    """Draw every capacity on one scale, as an SVG file."""
+    """Draw every capacity on one scale, as an SVG file. Traffic that was only probed has none."""
     findings = [finding for scenario in scenarios for finding in scenario.findings]
     scale = _LONGEST_BAR / max(finding.rate or 1e-9 for finding in findings)
     title = f"{_caption(findings)}, with 99% of first tokens within {seconds(scenarios[0].target)}"
     marks, y = [f'<text class="strong" x="12" y="22">{title}</text>'], 30
     for scenario in scenarios:
+        if not any(finding.run.trials for finding in scenario.findings):
+            continue
         y += _ROW + 6
         marks.append(f'<text class="strong" x="12" y="{y}">{escape(scenario.name)}</text>')
         for finding in _fastest_first(scenario):

@@ -242,6 +242,14 @@ def test_the_chart_file_has_every_capacity_on_one_scale(report, tmp_path):
     assert texts[-2:] == ["<b>&", "100"]
 
 
+def test_the_chart_file_leaves_out_traffic_that_was_only_probed(report, tmp_path):
+    report(RIVALS)
+    searched = (tmp_path / "capacity.svg").read_text()
+    _, text, _ = report([*RIVALS, run("graphtok-gpu", 200, context=512_000) | {"trials": []}])
+    assert (tmp_path / "capacity.svg").read_text() == searched
+    assert "512k tokens" in text
+
+
 @pytest.mark.parametrize(
     ("use", "binds"),
     [
