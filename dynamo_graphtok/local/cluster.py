@@ -47,7 +47,14 @@ class Frontend:
         """List the supervisor's children that run `module`, which by default are the replicas."""
         import psutil  # an extra, which the commands that import this module may not need
 
-        return [each for each in psutil.Process(self.process.pid).children() if module in each.cmdline()]
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while not (arguments := child.cmdline()):  # empty during an exec
+                    time.sleep(0.001)
+                if module in arguments:
+                    found.append(child)
+        return found
 
     def serves(self, names: Collection[str]) -> bool:
         """Whether every replica lists all of these models."""

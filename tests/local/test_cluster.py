@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 from dynamo_graphtok import TokenizerFileError
 from dynamo_graphtok.local import Cluster, ClusterError, Model, Script, free_ports
+from dynamo_graphtok.local.cluster import Frontend
 from tests.support.client import ask
 from tests.support.families import expected, folder
 
@@ -115,3 +117,15 @@ def test_stock_dynamo_serves_scripts_on_loopback_only():
             each for process in cluster.processes for each in psutil.Process(process.pid).net_connections()
         ]
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+
+
+def test_a_child_is_listed_while_it_replaces_its_program():
+    again = 'exec sh -c "$0" "$0" module'
+    with subprocess.Popen(["sh", "-c", again, again, "module"]) as child:
+        try:
+            parent = Frontend(types.SimpleNamespace(pid=os.getpid()), [])
+            assert {tuple(each.pid for each in parent.children("module")) for _ in range(300)} == {
+                (child.pid,)
+            }
+        finally:
+            child.kill()

@@ -39,12 +39,9 @@ def rig():
             until=cluster.wait_until,
             worker=worker,
             process=frontend.process,
+            children=frontend.children,
             port=frontend.ports[0],
         )
-
-
-def children(rig, module="dynamo_graphtok.frontend"):
-    return [each for each in psutil.Process(rig.process.pid).children() if module in each.cmdline()]
 
 
 def owners(rig, connections):
@@ -52,7 +49,7 @@ def owners(rig, connections):
     ports = {each.sock.getsockname()[1] for each in connections if each.sock}
     return collections.Counter(
         replica.pid
-        for replica in children(rig)
+        for replica in rig.children()
         for held in replica.net_connections()
         if held.laddr.port == rig.port and held.raddr and held.raddr.port in ports
     )
@@ -157,7 +154,7 @@ def test_a_model_that_one_replica_lists_is_served_by_all(rig):
 
 def test_a_replica_that_dies_costs_no_new_request_and_gets_its_share_back(rig):
     served = metric(rig.port, "graphtok_requests_total")
-    children(rig)[0].kill()
+    rig.children()[0].kill()
     with connected(rig, 6) as connections:  # before the supervisor knows
         assert statuses(connections, CHAT, chat()) == statuses(connections, "/health") == {200}
         assert metric(rig.port, "graphtok_requests_total") == served + 6
