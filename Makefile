@@ -9,7 +9,7 @@ VLLM_PYTHON = $(<D)/bin/python
 # The tests start hundreds of processes, and each would otherwise compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lock programs torch torch-cpu demo test test-discovery lint format sanitize sizing
+.PHONY: setup lock programs torch torch-cpu demo test test-pods test-discovery lint format sanitize sizing
 .PHONY: lock-vllm test-vllm test-dynamo-vllm vllm-bench test-agents test-evals ttft
 .NOTPARALLEL:
 
@@ -46,8 +46,15 @@ torch-cpu: setup
 demo: setup
 	@$(BIN)/python -m dynamo_graphtok.local.demo $${REQUESTS:+--requests "$$REQUESTS"} $${MODEL:+--model "$$MODEL"}
 
+PYTEST := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# These start, load and kill many pods, which is slow.
+POD_TESTS := $(addprefix tests/,frontend/models frontend/process frontend/server frontend/soak examples local sizing)
+
 test: programs setup torch-cpu
-	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(addprefix --ignore=,$(POD_TESTS))
+
+test-pods: programs setup
+	$(PYTEST) $(POD_TESTS)
 
 # lm-evaluation-harness scores a small real model through the frontend, and by itself.
 test-evals: setup torch-cpu
