@@ -53,7 +53,7 @@ POD_TESTS := $(addprefix tests/,frontend/models frontend/process frontend/server
 test: programs setup torch-cpu
 	$(PYTEST) $(addprefix --ignore=,$(POD_TESTS))
 
-test-pods: programs setup
+test-pods: programs setup torch-cpu
 	$(PYTEST) $(POD_TESTS)
 
 # lm-evaluation-harness scores a small real model through the frontend, and by itself.
