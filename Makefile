@@ -48,7 +48,7 @@ demo: setup
 
 PYTEST := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # These start, load and kill many pods, which is slow.
-POD_TESTS := $(addprefix tests/,frontend/models frontend/process frontend/server frontend/soak examples local sizing)
+POD_TESTS := $(addprefix tests/frontend/,models process server soak test_requests.py) tests/examples tests/local tests/sizing
 
 test: programs setup torch-cpu
 	$(PYTEST) $(addprefix --ignore=,$(POD_TESTS))
