@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from dynamo_graphtok import TokenizerFileError
-from dynamo_graphtok.local import Cluster, ClusterError, Model, Script, free_ports
-from dynamo_graphtok.local.cluster import Frontend
+from dynamo_graphtok.local import Cluster, ClusterError, Frontend, Model, Script, free_ports
 from tests.support.client import ask
 from tests.support.families import expected, folder
 

@@ -8,7 +8,6 @@ from unittest.mock import MagicMock
 
 import psutil
 import pytest
-import tokenizers
 from msgspec.structs import asdict, replace
 
 from dynamo_graphtok.local import ClusterError
@@ -23,7 +22,7 @@ from dynamo_graphtok.sizing.wording import scenario_name
 from dynamo_graphtok.sizing.workload import streams
 from dynamo_graphtok.sizing.workload.traffic import Traffic
 from tests.sizing.server import END, TOKEN
-from tests.support.families import CASES, folder
+from tests.support.families import CASES, folder, reference
 
 QUICK = ["--context-tokens", 2000, "--conversations", 4, "--duration", 0.5, "--min-requests", 5, "--p99", 200]
 
@@ -114,7 +113,7 @@ def test_a_scripted_reply_of_any_length_ends_in_a_whole_call(max_tokens):
     chunks = make_chunks(script, 10, 0, max_tokens)
     ids = [token for chunk in chunks for token in chunk["token_ids"]]
     assert (len(ids), chunks[-1]["finish_reason"]) == (max_tokens, "stop")
-    text = tokenizers.Tokenizer.from_file(str(folder("gpt2") / "tokenizer.json")).decode(ids)
+    text = reference("gpt2").decode(ids)
     prose, call = text.removesuffix("</tool_call>").split("<tool_call>")
     assert prose.startswith("The test fails") and json.loads(call)["name"] == "read"
 
