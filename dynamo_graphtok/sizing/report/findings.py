@@ -43,8 +43,9 @@ class Finding:
         self.memory_gib = usage.frontend.memory_mib / 1024 if usage.frontend else None
         self.gpu = usage.gpu
         self._tuning = [entry.saturation for entry in tuning]
-        # The step that shows the limit: the lowest failure, or the probe that no trial could exceed.
-        self._limit = self.failed or (run.probes[-1] if self.is_at_saturation else None)
+        # The step that shows the limit: the lowest failure, or the last probe if no trial fell short of it.
+        is_probed_limit = self.is_at_saturation or (run.probes and not run.trials)
+        self._limit = self.failed or (run.probes[-1] if is_probed_limit else None)
         self.binds = self._binds()
 
     @property

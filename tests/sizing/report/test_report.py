@@ -279,6 +279,12 @@ def test_unfinished_searches_are_reported_as_such(report):
     assert "no trial has kept" in text and "no rate passed" in page and not scenario["fleets"][0]["orders"]
 
 
+def test_probes_alone_say_what_binds_and_claim_no_missed_target(report):
+    _, text, (scenario,) = report([run("graphtok-cpu", 10) | {"trials": []}])
+    assert "no trial has run yet" in text and "no trial has kept" not in text
+    assert scenario["frontends"][0]["binds"] == "frontend CPU"
+
+
 def test_users_text_stays_text_and_the_page_needs_nothing_else(report):
     hostile = '"><script src=x>|[a](b)</script>'
     named = run(hostile, 400, context=hostile)
