@@ -18,7 +18,7 @@ def headline(scenario: ScenarioFindings, assumptions: Assumptions) -> str:
     fleet = compare(scenario, assumptions.gpus, assumptions)
     if not fleet.orders:
         target = seconds(scenario.target)
-        if not any(finding.run.trials for finding in scenario.findings):
+        if not scenario.has_trials:
             return f"At {scenario.name}, no trial has run yet, so the rate for a P99 of {target} is unknown."
         return f"At {scenario.name}, no trial has kept the P99 time to first token within {target}."
     best = fleet.orders[0]

@@ -41,7 +41,7 @@ def overview(scenarios: Sequence[ScenarioFindings]) -> str:
     title = f"{_caption(findings)}, with 99% of first tokens within {seconds(scenarios[0].target)}"
     marks, y = [f'<text class="strong" x="12" y="22">{title}</text>'], 30
     for scenario in scenarios:
-        if not any(finding.run.trials for finding in scenario.findings):
+        if not scenario.has_trials:
             continue
         y += _ROW + 6
         marks.append(f'<text class="strong" x="12" y="{y}">{escape(scenario.name)}</text>')
@@ -86,7 +86,7 @@ def capacities(scenario: ScenarioFindings, fleet: FleetComparison, assumptions: 
 def p99_against_load(scenarios: Sequence[ScenarioFindings]) -> Figures:
     named = {f.name: _series(f, scenarios) for scenario in scenarios for f in scenario.findings}
     keys = "".join(f'<span class="{series}"><i></i>{escape(name)}</span>' for name, series in named.items())
-    tried = [scenario for scenario in scenarios if any(finding.run.trials for finding in scenario.findings)]
+    tried = [scenario for scenario in scenarios if scenario.has_trials]
     keys += "<span>● passed</span><span>○ failed</span><span>- - - target</span>"
     legend = f'<div class="legend">{keys}</div>'
     panels = "".join(

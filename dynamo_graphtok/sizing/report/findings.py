@@ -196,6 +196,10 @@ class ScenarioFindings:
         return self.run.method.target_p99_s
 
     @property
+    def has_trials(self) -> bool:
+        return any(finding.run.trials for finding in self.findings)
+
+    @property
     def challenger(self) -> Finding | None:
         """The frontend with the highest rate a core, of those that are not stock Dynamo."""
         holding = [each for each in self.findings if each.rate and each.frontend not in (RIVAL, "stock")]
